@@ -1,0 +1,115 @@
+"""Compiles our kernels for a GPU that is not here.
+
+`compile_for` runs a function that calls the real launchers on meta tensors, and compiles each launch instead of
+starting it. `compile_elsewhere` does so in a fresh process, as tests must: theirs may be in the interpreter.
+"""
+
+import contextlib
+import importlib.util
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from unittest import mock
+
+from support.bundle import ROOT, import_source_tree
+
+# arch: processors, shared memory of one program in KiB
+TARGETS = {
+    "sm80": (108, 163),
+    "sm89": (128, 99),
+    "sm90": (132, 227),
+    "sm100": (148, 227),
+    "sm120": (170, 99),
+    "gfx942": (304, 64),
+    "gfx950": (256, 160),
+}
+NEWEST_TRITON = Path(sys.prefix) / "stacks" / "triton-newest"
+
+
+@dataclass
+class Compiled:
+    name: str
+    shared: int
+    registers: int
+    spilled: int  # bytes for each thread
+    assembly: str  # PTX or AMDGCN
+
+
+def hardware_of(arch):
+    import triton
+
+    import_source_tree()
+    from fla_bundle.native.hardware import Hardware
+
+    processors, shared = TARGETS[arch]
+    version = tuple(map(int, triton.__version__.split(".")[:2]))
+    return Hardware("cuda" if arch.startswith("sm") else "rocm", arch, processors, shared * 1024, version)
+
+
+def _summary(kernel):
+    import triton
+
+    if "amdgcn" in kernel.asm:
+        assembly = usage = kernel.asm["amdgcn"]
+        patterns = r"\.vgpr_count:\s+(\d+)", r"\.private_segment_fixed_size:\s+(\d+)"
+    else:
+        assembly, patterns = kernel.asm["ptx"], (r"REG:(\d+)", r"STACK:(\d+)")
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+            Path(cubin.name).write_bytes(kernel.asm["cubin"])
+            usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    registers, spilled = (int(re.search(pattern, usage)[1]) for pattern in patterns)
+    return Compiled(kernel.name, kernel.metadata.shared, registers, spilled, assembly)
+
+
+@contextlib.contextmanager
+def compiling(arch):
+    """Within this, a launch compiles for `arch` and adds Triton's compiled kernel to the list that is yielded."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    target = GPUTarget("cuda", int(arch[2:]), 32) if arch.startswith("sm") else GPUTarget("hip", arch, 64)
+    driver = mock.Mock(get_current_target=lambda: target, get_current_device=lambda: arch)
+    triton.runtime.driver.set_active(driver)
+    real_run, kernels = triton.JITFunction.run, []
+
+    def compile_only(self, *args, warmup, **kwargs):
+        kernel = real_run(self, *args, warmup=True, **kwargs)
+        if not any(kernel is known for known in kernels):
+            kernels.append(kernel)
+
+    with mock.patch.object(triton.JITFunction, "run", compile_only):
+        yield kernels
+
+
+def compile_for(arch, launches, *args):
+    """Every distinct kernel that `launches(hardware, *args)` starts."""
+    with compiling(arch) as kernels:
+        launches(hardware_of(arch), *args)
+    return [_summary(kernel) for kernel in kernels]
+
+
+def compile_elsewhere(arch, launches, *args, newest_triton=False):
+    """`compile_for` in a fresh process. `launches` is a module-level function, and `args` are JSON values."""
+    paths = [ROOT / "tests", *([NEWEST_TRITON] if newest_triton else []), *sys.path]
+    env = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(map(str, paths))}
+    request = json.dumps([arch, launches.__code__.co_filename, launches.__name__, args])
+    done = subprocess.run([sys.executable, "-m", __name__, request], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:]
+    return [Compiled(**fields) for fields in json.loads(done.stdout.splitlines()[-1])]
+
+
+def _main(arch, path, name, args):
+    import_source_tree()
+    spec = importlib.util.spec_from_file_location("launches", path)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    print(json.dumps([asdict(kernel) for kernel in compile_for(arch, getattr(module, name), *args)]))
+
+
+if __name__ == "__main__":
+    _main(*json.loads(sys.argv[1]))

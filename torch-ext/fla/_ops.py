@@ -1,0 +1,9 @@
+"""The namespace of this copy's custom ops. A build replaces this file with one that names the build."""
+
+import re
+
+_NAMESPACE = re.sub(r"\W", "_", __name__.rpartition(".")[0])
+
+
+def add_op_namespace_prefix(op_name: str) -> str:
+    return f"{_NAMESPACE}::{op_name}"

@@ -1,0 +1,36 @@
+"""A checked delta-rule call, as every route receives it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Inputs(NamedTuple):
+    """N is the number of sequences: B, or with `cu_seqlens` its length less one (and then B is 1)."""
+
+    q: Tensor  # [B, T, H, K]
+    k: Tensor  # [B, T, H, K]
+    v: Tensor  # [B, T, HV, V]
+    g: Tensor  # [B, T, HV] for GDN, [B, T, HV, K] for KDA
+    beta: Tensor  # [B, T, HV]
+    A_log: Tensor | None = None  # [HV]; None stands for 0
+    dt_bias: Tensor | None = None  # HV elements for GDN, HV * K for KDA; None stands for 0
+    initial_state: Tensor | None = None  # [N, HV, K, V], or [N, HV, V, K] with `state_v_first`
+    cu_seqlens: Tensor | None = None  # [N + 1], int32 or int64
+
+
+@dataclass(frozen=True)
+class Options:
+    scale: float
+    l2norm: bool = False  # q and k become x / sqrt(sum(x²) + 1e-6)
+    # The log-gate is -exp(A_log) softplus(g + dt_bias), or lower_bound sigmoid(exp(A_log) (g + dt_bias)).
+    gate_activation: bool = False
+    lower_bound: float | None = None
+    safe_gate: bool = False  # the caller promises log-gates of at least -5
+    beta_sigmoid: float = 0.0  # if not 0, beta becomes beta_sigmoid * sigmoid(beta)
+    state_v_first: bool = False
+    output_final_state: bool = False
+    return_intermediate_states: bool = False
+    chunk_size: int = 64  # matters only as the spacing of intermediate states
+    time_split: bool = True  # False makes a sequence's bits independent of what it is batched with

@@ -1,0 +1,71 @@
+"""What routes and launch settings need to know about a device, as a plain value that tests can make up."""
+
+import functools
+import importlib.util
+import os
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Hardware:
+    kind: str  # "cuda", "rocm", "interpreter" (CPU tensors under TRITON_INTERPRET=1), or torch's device type
+    arch: str = ""  # "sm90", "gfx950"
+    processors: int = 1
+    shared_bytes: int = 0  # the most that one program may use
+    triton: tuple[int, int] | None = None  # major and minor version; None where it is not installed
+
+    @property
+    def capability(self) -> int:
+        """NVIDIA's compute capability, 90 for Hopper; 0 on other hardware."""
+        return int(self.arch[2:]) if self.kind == "cuda" else 0
+
+    @property
+    def has_tma(self) -> bool:
+        return self.capability >= 90
+
+
+def _triton_version() -> tuple[int, int] | None:
+    if importlib.util.find_spec("triton") is None:
+        return None
+    import triton
+
+    major, minor = triton.__version__.split(".")[:2]
+    return int(major), int(minor)
+
+
+@functools.cache
+def describe(device: torch.device) -> Hardware:
+    if device.type == "cpu":
+        if os.environ.get("TRITON_INTERPRET") == "1":
+            # A few processors, so that the interpreter also takes the paths that split work among them.
+            return Hardware("interpreter", processors=16, shared_bytes=1 << 30, triton=_triton_version())
+        return Hardware("cpu")
+    if device.type != "cuda":
+        return Hardware(device.type, triton=_triton_version())
+    card = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        arch = card.gcnArchName.partition(":")[0]
+        shared = (160 if arch == "gfx950" else 64) * 1024
+        return Hardware("rocm", arch, card.multi_processor_count, shared, _triton_version())
+    arch = f"sm{card.major}{card.minor}"
+    return Hardware("cuda", arch, card.multi_processor_count, card.shared_memory_per_block_optin, _triton_version())
+
+
+def triton_unsupported(hardware: Hardware, dtype: torch.dtype) -> str | None:
+    """Why none of our Triton kernels can run on this hardware with inputs of this type."""
+    if hardware.kind not in ("cuda", "rocm", "interpreter"):
+        hint = " (CPU tensors need TRITON_INTERPRET=1)" if hardware.kind == "cpu" else ""
+        return f"needs an NVIDIA or AMD GPU, got {hardware.kind}{hint}"
+    if hardware.triton is None:
+        return "needs Triton, which is not installed"
+    if hardware.triton < (3, 6):
+        return f"needs Triton 3.6 or later, got {hardware.triton[0]}.{hardware.triton[1]}"
+    if hardware.kind == "cuda" and hardware.capability < 80:
+        return f"needs sm80 or later, got {hardware.arch}"
+    if hardware.kind == "interpreter" and dtype != torch.float32:
+        return f"needs float32 in Triton's interpreter, got {dtype}"
+    if dtype not in (torch.bfloat16, torch.float16, torch.float32):
+        return f"needs bfloat16, float16 or float32, got {dtype}"
+    return None
