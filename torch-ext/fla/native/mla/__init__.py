@@ -1,0 +1,1 @@
+"""Decoding with multi-head latent attention (MLA) over a paged cache."""

@@ -1,0 +1,37 @@
+"""A checked MLA decode call, as every route receives it."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
+
+
+class Call(NamedTuple):
+    """The fields are also the custom op's arguments, in order."""
+
+    q: Tensor  # [tokens, heads, latent + rope]
+    latent: Tensor  # [pages, page_size, kv_heads, latent]: the value, and the first part of the key
+    rope: Tensor  # [pages, page_size, kv_heads, rope]: the rest of the key
+    out: Tensor  # [tokens, heads, latent], written
+    lse: Tensor  # [tokens, heads], contiguous float32, written
+    cu_seqlens_q: Tensor  # [sequences + 1]
+    seqused_k: Tensor  # [sequences]
+    block_tables: Tensor  # [sequences, pages per sequence]
+    q_descale: Tensor | None  # one float32
+    kv_descale: Tensor | None  # one float32
+    scale: float
+    causal: bool
+    splits: int | None
+
+    @property
+    def group(self) -> int:
+        """The query heads that share one KV head."""
+        return self.q.shape[1] // self.latent.shape[2]
+
+    @property
+    def capacity(self) -> int:
+        """The longest context that the block table can describe. Longer lengths are cut to it."""
+        return min(self.block_tables.shape[1] * self.latent.shape[1], 1 << 30)

@@ -1,0 +1,55 @@
+"""MLA decode in plain torch, for any device: an online softmax over blocks of the context."""
+
+import torch
+from torch import Tensor
+
+from .call import Call
+
+_BLOCK_ELEMENTS = 1 << 24  # of the cache, gathered at a time
+
+
+def _gather(part: Tensor, pages: Tensor, slots: Tensor, seen: Tensor) -> Tensor:
+    """[tokens, kv_heads, keys, channels] in float32. A slot that is not seen may hold NaN, so it becomes zero."""
+    return part[pages, slots].float().masked_fill_(~seen[:, :, None, None], 0).transpose(1, 2)
+
+
+def decode(call: Call) -> None:
+    (tokens, heads, channels), (_, page_size, kv_heads, latent_size) = call.q.shape, call.latent.shape
+    device, on_host = call.q.device, call.q.device.type == "cpu"
+    token, ends = torch.arange(tokens, device=device), call.cu_seqlens_q[1:].long().contiguous()
+    sequence = torch.searchsorted(ends, token, right=True).clamp_(max=len(ends) - 1)
+    owned = (token >= call.cu_seqlens_q[0]) & (token < ends[-1])
+    visible = call.seqused_k.long().clamp(0, call.capacity)[sequence]
+    if call.causal:
+        visible -= ends[sequence] - 1 - token
+    visible *= owned
+
+    q = call.q.float().reshape(tokens, kv_heads, call.group, channels) * call.scale
+    for descale in call.q_descale, call.kv_descale:
+        if descale is not None:
+            q *= descale.reshape(())
+    peak = q.new_full((*q.shape[:3], 1), torch.finfo(torch.float32).min)
+    mass, acc = torch.zeros_like(peak), q.new_zeros((*q.shape[:3], latent_size))
+
+    # Reading the lengths is free on the host. Elsewhere it would synchronise, so the whole table is walked.
+    longest = int(visible.max()) if on_host else call.capacity
+    step = max(16, _BLOCK_ELEMENTS // (tokens * kv_heads * channels))
+    for start in range(0, longest, step):
+        live = token[visible > start] if on_host else slice(None)
+        key = torch.arange(start, min(start + step, longest), device=device)
+        seen = key < visible[live, None]
+        pages = call.block_tables[sequence[live, None], key // page_size] * seen
+        latent, rope = (_gather(part, pages, key % page_size, seen) for part in (call.latent, call.rope))
+        scores = q[live, ..., :latent_size] @ latent.mT + q[live, ..., latent_size:] @ rope.mT
+        scores.masked_fill_(~seen[:, None, None], -torch.inf)
+        new_peak = torch.maximum(peak[live], scores.amax(-1, keepdim=True))
+        weights, shrink = (scores - new_peak).exp(), (peak[live] - new_peak).exp()
+        acc[live] = acc[live] * shrink + weights @ latent
+        mass[live] = mass[live] * shrink + weights.sum(-1, keepdim=True)
+        peak[live] = new_peak
+
+    acc /= mass.clamp(min=1)  # the mass is 0 where no key was seen, and otherwise at least 1
+    if call.kv_descale is not None:
+        acc *= call.kv_descale.reshape(())
+    call.out.copy_(torch.where(owned[:, None, None], acc.view(tokens, heads, latent_size), call.out))
+    call.lse.copy_((peak + mass.log()).view(tokens, heads))
