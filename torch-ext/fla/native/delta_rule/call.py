@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from ..hardware import Hardware
+
 
 class Inputs(NamedTuple):
     """N is the number of sequences: B, or with `cu_seqlens` its length less one (and then B is 1)."""
@@ -34,3 +36,41 @@ class Options:
     return_intermediate_states: bool = False
     chunk_size: int = 64  # matters only as the spacing of intermediate states
     time_split: bool = True  # False makes a sequence's bits independent of what it is batched with
+
+
+class Result(NamedTuple):
+    o: Tensor  # [B, T, HV, V] in v's dtype
+    final_state: Tensor | None = None  # laid out as `initial_state`
+    states: Tensor | None = None  # the state before each chunk, [B, `chunk_capacity`, HV, ...] in k's dtype
+
+
+class Pool(NamedTuple):
+    """Which rows of `Inputs.initial_state` a serving update reads and overwrites. A row that is not there is padding."""
+
+    state_indices: Tensor | None = None  # [N]; None stands for row n
+    token_state_indices: Tensor | None = None  # [B, T]; if given, the only rows that are written
+
+
+class Call(NamedTuple):
+    op: str  # the public function's name
+    x: Inputs
+    options: Options
+    hardware: Hardware
+    recurrent: bool = False  # token by token, with no gradients
+    context_parallel: bool = False
+
+
+def sequence_count(x: Inputs) -> int:
+    return x.q.shape[0] if x.cu_seqlens is None else x.cu_seqlens.shape[0] - 1
+
+
+def state_shape(x: Inputs, options: Options) -> tuple[int, int, int]:
+    """The shape of one sequence's state."""
+    K, (HV, V) = x.k.shape[3], x.v.shape[2:]
+    return (HV, V, K) if options.state_v_first else (HV, K, V)
+
+
+def chunk_capacity(x: Inputs, options: Options) -> int:
+    """The most chunks that one row of the batch can hold, wherever its sequences end."""
+    chunks = (x.q.shape[1] + options.chunk_size - 1) // options.chunk_size
+    return chunks if x.cu_seqlens is None else max(chunks + sequence_count(x) - 1, 0)

@@ -1,0 +1,211 @@
+"""The recurrence token by token, with the state in registers. It is bound by one read and one write of the state."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..hardware import Hardware
+from ..relaunch import Relaunch
+from .activations import log_gate, write_strength
+from .call import Call, Inputs, Pool, sequence_count, state_shape
+
+
+@triton.jit
+def _token(tensor, strides, batch, t, head, channels, mask):
+    """Some channels of one token's head, in float32."""
+    start = batch * strides[0] + t * strides[1] + head * strides[2]
+    return tl.load(tensor + start + channels.to(tl.int64) * strides[3], mask, other=0).to(tl.float32)
+
+
+@triton.jit
+def _scalar(tensor, strides, batch, t, head):
+    return tl.load(tensor + batch * strides[0] + t * strides[1] + head * strides[2]).to(tl.float32)
+
+
+@triton.jit
+def _tile(states, strides, row, head, o_k, o_v):
+    """Pointers to a [BK, BV] tile of one state, whichever way round it is stored."""
+    offsets = o_k.to(tl.int64)[:, None] * strides[2] + o_v.to(tl.int64)[None, :] * strides[3]
+    return states + row * strides[0] + head * strides[1] + offsets
+
+
+@triton.jit(do_not_specialize=["T", "rows"])
+def decode_kernel(
+    q,
+    k,
+    v,
+    g,
+    beta,
+    A_log,
+    dt_bias,
+    source,
+    cu_seqlens,
+    state_indices,
+    token_state_indices,
+    target,
+    o,
+    q_strides,
+    k_strides,
+    v_strides,
+    g_strides,
+    beta_strides,
+    source_strides,
+    target_strides,
+    T,
+    rows,
+    scale,
+    lower_bound,
+    H: tl.constexpr,
+    HV: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BK: tl.constexpr,
+    BV: tl.constexpr,
+    KDA: tl.constexpr,
+    L2NORM: tl.constexpr,
+    GATE_ACTIVATION: tl.constexpr,
+    BETA_SIGMOID: tl.constexpr,
+    ONE_TOKEN: tl.constexpr,
+    LOAD_POLICY: tl.constexpr,
+    STORE_POLICY: tl.constexpr,
+):
+    """One program takes BV value channels of one head through one sequence's tokens.
+
+    The state comes from a row of `source` (or is zero) and goes to the same row of `target` (or nowhere), or after
+    every token to the row that `token_state_indices` names. The two may be one tensor of `rows` rows: a program
+    reads its tile before it writes, and no other program touches that tile. `o` is contiguous [B, T, HV, V].
+    """
+    blocks: tl.constexpr = (V + BV - 1) // BV
+    program = tl.program_id(0)
+    head = (program // blocks % HV).to(tl.int64)
+    sequence = (program // (blocks * HV)).to(tl.int64)
+    o_k, o_v = tl.arange(0, BK), program % blocks * BV + tl.arange(0, BV)
+    m_k, m_v = o_k < K, o_v < V
+    m_state = m_k[:, None] & m_v[None, :]
+
+    row, live = sequence, True
+    if state_indices is not None:
+        row = tl.load(state_indices + sequence).to(tl.int64)
+        live = (row >= 0) & (row < rows)
+        m_state &= live
+    if source is None:
+        b_state = tl.zeros([BK, BV], tl.float32)
+    else:
+        p_state = _tile(source, source_strides, row, head, o_k, o_v)
+        b_state = tl.load(p_state, m_state, other=0, eviction_policy=LOAD_POLICY).to(tl.float32)
+
+    if cu_seqlens is None:
+        batch, start, length = sequence, tl.zeros([], tl.int64), T
+    else:
+        batch, start = 0, tl.maximum(tl.load(cu_seqlens + sequence), 0).to(tl.int64)
+        length = tl.minimum(tl.load(cu_seqlens + sequence + 1), T) - start
+    rate, bias = 1.0, 0.0
+    if A_log is not None:
+        rate = tl.exp(tl.load(A_log + head).to(tl.float32))
+    if dt_bias is not None:
+        if KDA:
+            bias = tl.load(dt_bias + head * K + o_k, m_k, other=0).to(tl.float32)
+        else:
+            bias = tl.load(dt_bias + head).to(tl.float32)
+
+    for step in range(1 if ONE_TOKEN else length):
+        t = start + step
+        b_q = _token(q, q_strides, batch, t, head // (HV // H), o_k, m_k)
+        b_k = _token(k, k_strides, batch, t, head // (HV // H), o_k, m_k)
+        b_v = _token(v, v_strides, batch, t, head, o_v, m_v)
+        b_beta = write_strength(_scalar(beta, beta_strides, batch, t, head), BETA_SIGMOID)
+        if KDA:
+            b_g = _token(g, g_strides, batch, t, head, o_k, m_k)
+        else:
+            b_g = _scalar(g, g_strides, batch, t, head)
+        if GATE_ACTIVATION:
+            b_g = log_gate(b_g, rate, bias, lower_bound)
+        if L2NORM:
+            b_q *= tl.rsqrt(tl.sum(b_q * b_q) + 1e-6)
+            b_k *= tl.rsqrt(tl.sum(b_k * b_k) + 1e-6)
+
+        b_state *= tl.exp(b_g)[:, None] if KDA else tl.exp(b_g)
+        b_u = b_beta * (b_v - tl.sum(b_state * b_k[:, None], 0))
+        b_state += b_k[:, None] * b_u[None, :]
+        b_o = tl.sum(b_state * b_q[:, None], 0) * scale
+
+        token = batch * T + t
+        tl.store(o + (token * HV + head) * V + o_v, tl.where(live, b_o, 0), m_v)
+        if token_state_indices is not None:
+            token_row = tl.load(token_state_indices + token).to(tl.int64)
+            m_row = m_state & (token_row >= 0) & (token_row < rows)
+            tl.store(_tile(target, target_strides, token_row, head, o_k, o_v), b_state, m_row)
+
+    if target is not None and token_state_indices is None:
+        tl.store(_tile(target, target_strides, row, head, o_k, o_v), b_state, m_state, eviction_policy=STORE_POLICY)
+
+
+def tiling(hardware: Hardware, heads: int, K: int, V: int, v_first: bool) -> dict[str, object]:
+    """How `heads` states, of all sequences together, are cut into programs."""
+    BK, BV = triton.next_power_of_2(K), triton.next_power_of_2(V)
+    if hardware.kind != "interpreter":
+        BV = min(BV, max(4096 // BK, 8))
+    return {"BK": BK, "BV": BV, "num_warps": 4, "LOAD_POLICY": "", "STORE_POLICY": ""}
+
+
+def _k_first(strides: tuple[int, ...], v_first: bool) -> tuple[int, ...]:
+    return (*strides[:2], strides[3], strides[2]) if v_first else strides
+
+
+def _dense(tensor: Tensor | None) -> Tensor | None:
+    return tensor if tensor is None else tensor.contiguous()
+
+
+class Decoder:
+    """Runs every call that has the shapes, strides, dtypes and options of the one it was made for."""
+
+    def __init__(self, call: Call, pool: Pool | None = None) -> None:
+        x, options = call.x, call.options
+        (_, T, H, K), (HV, V), N = x.q.shape, x.v.shape[2:], sequence_count(x)
+        v_first, shape = options.state_v_first, state_shape(x, options)
+        self.activation = options.gate_activation
+        self.device, self.dtype, self.output_shape = x.v.device, x.v.dtype, tuple(x.v.shape)
+        self.final_shape = (N, *shape) if options.output_final_state else None
+        # No program writes the tokens that lie outside all sequences.
+        self.allocate = torch.empty if x.cu_seqlens is None else torch.zeros
+
+        source = None if x.initial_state is None else _k_first(x.initial_state.stride(), v_first)
+        target = source if pool is not None else _k_first((HV * K * V, K * V, shape[2], 1), v_first)
+        tiles = tiling(call.hardware, N * HV, K, V, v_first)
+        self.launch = Relaunch(
+            decode_kernel,
+            x.q.device,
+            N * HV * triton.cdiv(V, tiles["BV"]),
+            *(tensor.stride() for tensor in x[:5]),
+            source,
+            target,
+            T,
+            N if x.initial_state is None else x.initial_state.shape[0],
+            options.scale,
+            options.lower_bound,
+            H=H,
+            HV=HV,
+            K=K,
+            V=V,
+            KDA=x.g.ndim == 4,
+            L2NORM=options.l2norm,
+            GATE_ACTIVATION=options.gate_activation,
+            BETA_SIGMOID=options.beta_sigmoid,
+            ONE_TOKEN=T == 1 and x.cu_seqlens is None,
+            **tiles,
+        )
+
+    def __call__(self, x: Inputs, pool: Pool | None = None) -> tuple[Tensor, Tensor | None]:
+        q, k, v, g, beta, A_log, dt_bias, state, cu_seqlens = x
+        A_log, dt_bias = (_dense(A_log), _dense(dt_bias)) if self.activation else (None, None)
+        o = self.allocate(self.output_shape, dtype=self.dtype, device=self.device)
+        final = indices = token_indices = None
+        if pool is not None:
+            indices, token_indices = _dense(pool.state_indices), _dense(pool.token_state_indices)
+            torch.autograd.graph.increment_version(state)  # type: ignore[arg-type]
+        elif self.final_shape:
+            final = torch.empty(self.final_shape, dtype=torch.float32, device=self.device)
+        target = final if pool is None else state
+        self.launch((q, k, v, g, beta, A_log, dt_bias, state, _dense(cu_seqlens), indices, token_indices, target, o))
+        return o, final

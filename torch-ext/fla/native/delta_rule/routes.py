@@ -1,0 +1,52 @@
+"""Which route takes a call, and the few things that every route can be asked to do."""
+
+from torch import Tensor
+
+from ..routing import choose
+from . import derived, torch_route, triton_route, upstream_route
+from .call import Call, Inputs, Pool, Result, sequence_count
+from .checks import check_boundaries
+
+_UNSUPPORTED = {
+    "triton": triton_route.unsupported,
+    "upstream": upstream_route.unsupported,
+    "torch": torch_route.unsupported,
+}
+_FORWARD = {"triton": triton_route.forward, "upstream": upstream_route.forward, "torch": torch_route.forward}
+
+
+def pick(call: Call, backend: str) -> str:
+    x = call.x
+    if x.cu_seqlens is not None and x.cu_seqlens.is_cpu:
+        check_boundaries(call.op, "cu_seqlens", x.cu_seqlens.tolist(), x.q.shape[1])
+    route = choose(call.op, backend, _UNSUPPORTED, call)
+    return route if x.q.shape[1] and sequence_count(x) else "torch"
+
+
+def forward(route: str, call: Call) -> Result:
+    """Differentiable, unless the call is recurrent."""
+    return _FORWARD[route](call)
+
+
+def backward(route: str, call: Call, d_o: Tensor, d_final: Tensor | None) -> Inputs:
+    if route == "triton":
+        return triton_route.backward(call, d_o, d_final)
+    return derived.backward(_FORWARD[route], call, d_o, d_final)
+
+
+def maps(route: str, call: Call) -> tuple[Tensor, Tensor]:
+    return triton_route.maps(call) if route == "triton" else derived.maps(_FORWARD[route], call)
+
+
+def state_gradient(route: str, call: Call, d_o: Tensor) -> Tensor:
+    if route == "triton":
+        return triton_route.state_gradient(call, d_o)
+    return derived.state_gradient(_FORWARD[route], call, d_o)
+
+
+def update(route: str, call: Call, pool: Pool) -> Tensor:
+    if route == "triton":
+        from .decode import Decoder
+
+        return Decoder(call, pool)(call.x, pool)[0]
+    return derived.update(_FORWARD[route], call, pool)

@@ -1,0 +1,75 @@
+"""Our Triton kernels, which are imported only when they run."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..eager import needs_grad
+from ..hardware import triton_unsupported
+from .call import Call, Inputs, Result
+
+MAX_DECODE_KEY_SIZE = 512
+
+
+def unsupported(call: Call) -> str | None:
+    x = call.x
+    if not call.recurrent:
+        try:  # TEMPORARY
+            from .chunk import support
+        except ImportError:
+            return "has no chunk kernels yet"
+
+        return support.unsupported(x, call.options, call.hardware)
+    if x.k.shape[3] > MAX_DECODE_KEY_SIZE:
+        return f"needs K of at most {MAX_DECODE_KEY_SIZE}, got {x.k.shape[3]}"
+    return triton_unsupported(call.hardware, x.q.dtype)
+
+
+def _chunk_forward(call: Call) -> Result:
+    from .chunk.forward import forward
+
+    return Result(*forward(call.x, call.options, call.hardware))
+
+
+def backward(call: Call, d_o: Tensor, d_final: Tensor | None) -> Inputs:
+    from .chunk.backward import backward
+
+    return backward(call.x, call.options, call.hardware, d_o, d_final)
+
+
+def maps(call: Call) -> tuple[Tensor, Tensor]:
+    from .chunk.forward import maps
+
+    return maps(call.x, call.options, call.hardware)
+
+
+def state_gradient(call: Call, d_o: Tensor) -> Tensor:
+    from .chunk.backward import state_gradient
+
+    return state_gradient(call.x, call.options, call.hardware, d_o)
+
+
+class _Chunked(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, *x: Tensor | None) -> tuple[Tensor | None, ...]:
+        ctx.op, ctx.options, ctx.hardware = call.op, call.options, call.hardware
+        ctx.save_for_backward(*x)
+        ctx.set_materialize_grads(False)
+        return tuple(_chunk_forward(call))
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, d_o: Tensor | None, d_final: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        x = Inputs(*ctx.saved_tensors)
+        if d_o is None:
+            d_o = torch.zeros_like(x.v)
+        return None, *backward(Call(ctx.op, x, ctx.options, ctx.hardware), d_o, d_final)
+
+
+def forward(call: Call) -> Result:
+    if call.recurrent:
+        from .decode import Decoder
+
+        return Result(*Decoder(call)(call.x))
+    return Result(*_Chunked.apply(call, *call.x)) if needs_grad(*call.x) else _chunk_forward(call)
