@@ -1,7 +1,28 @@
 """Linear attention kernels. `fla.X` is ours; `fla.ops.X` and `fla.modules.X` are flash-linear-attention's."""
 
+from .native.conv.api import causal_conv1d_fn, causal_conv1d_update
+from .native.delta_rule.api import (
+    chunk_gated_delta_rule,
+    chunk_kda,
+    fused_recurrent_gated_delta_rule,
+    fused_recurrent_kda,
+    gated_delta_rule_update,
+    kda_update,
+)
+from .native.delta_rule.cp_context import build_cp_context
 from .native.mla.api import mla_decode_fwd
+from .native.norm.api import rms_norm_gated
 
 __all__ = [
+    "build_cp_context",
+    "causal_conv1d_fn",
+    "causal_conv1d_update",
+    "chunk_gated_delta_rule",
+    "chunk_kda",
+    "fused_recurrent_gated_delta_rule",
+    "fused_recurrent_kda",
+    "gated_delta_rule_update",
+    "kda_update",
     "mla_decode_fwd",
+    "rms_norm_gated",
 ]
