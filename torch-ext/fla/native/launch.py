@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-_compiled: dict[tuple[Any, ...], tuple[Any, tuple[Any, ...]]] = {}
+Compiled = tuple[Any, tuple[Any, ...]]  # Triton's compiled kernel, and the constexprs that end its arguments
+_compiled: dict[tuple[Any, ...], Compiled] = {}
 _compiling = threading.Lock()
 
 
@@ -26,18 +27,21 @@ def _traits(args: tuple[Any, ...]) -> tuple[Any, ...]:
             traits.append((arg.dtype, arg.data_ptr() & 15 == 0))
         elif isinstance(arg, tuple):
             traits.append(_traits(arg))
+        elif kind.__name__ == "constexpr":
+            traits.append(arg.value)
         else:  # a tensor descriptor
             traits.append((arg.base.dtype, *arg.block_shape, getattr(arg, "layout", None)))
     return tuple(traits)
 
 
-def launch(kernel: Any, device: torch.device, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
-    """Run `kernel`. `args` are its run-time arguments; `constants` are its constexprs, which come last, and options."""
-    if 0 in grid:
-        return
+def launch(kernel: Any, device: torch.device, grid: tuple[int, ...], *args: Any, **constants: Any) -> Compiled | None:
+    """Run `kernel`, or with an empty grid only compile it.
+
+    `args` are its run-time arguments; `constants` are its constexprs, which come last, and Triton's options.
+    """
     if device.type != "cuda":
         kernel[grid](*args, **constants)
-        return
+        return None
     index = device.index
     if index != torch._C._cuda_getDevice():
         with torch.cuda.device(index):
@@ -48,8 +52,9 @@ def launch(kernel: Any, device: torch.device, grid: tuple[int, ...], *args: Any,
         with _compiling:
             compiled = kernel[grid](*args, **constants)
         _compiled[key] = compiled, tuple(constants.get(p.name, p.default) for p in kernel.params[len(args) :])
-        return
+        return _compiled[key]
     compiled, tail = known
     x, y, z = (*grid, 1, 1)[:3]
     stream = torch._C._cuda_getCurrentRawStream(index)
     compiled.run(x, y, z, stream, compiled.function, compiled.packed_metadata, None, None, None, *args, *tail)
+    return known
