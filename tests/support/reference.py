@@ -32,7 +32,7 @@ def recurrence(
     gv=None,
     states_every=None,
 ):
-    """GDN, or KDA if g has four axes. Returns (o, final state), and with `states_every` the states before each chunk."""
+    """GDN, or KDA if g has four axes. Returns o, the final state and, with `states_every`, each chunk's state."""
     q, k, v, g, beta = (tensor.double() for tensor in (q, k, v, g, beta))
     (B, T, H, K), (HV, V) = q.shape, v.shape[2:]
     if use_qk_l2norm_in_kernel:

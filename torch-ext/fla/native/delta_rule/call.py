@@ -45,7 +45,7 @@ class Result(NamedTuple):
 
 
 class Pool(NamedTuple):
-    """Which rows of `Inputs.initial_state` a serving update reads and overwrites. A row that is not there is padding."""
+    """The rows of `Inputs.initial_state` that a serving update uses. A row that is not there is padding."""
 
     state_indices: Tensor | None = None  # [N]; None stands for row n
     token_state_indices: Tensor | None = None  # [B, T]; if given, the only rows that are written

@@ -1,0 +1,1 @@
+"""What every benchmark shares: cases, clocks, pinning upstream, and the report."""

@@ -1,0 +1,85 @@
+"""Checking and timing one contender."""
+
+import functools
+import math
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .cases import Clock, Trial
+
+HOST_CALLS = 100  # few enough not to fill the device's queue
+
+
+def wait(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+
+
+def _host_ms(run: Callable[[], Any], device: torch.device, calls: int) -> float:
+    wait(device)
+    start = time.perf_counter()
+    for _ in range(calls):
+        run()
+    return (time.perf_counter() - start) * 1e3 / calls
+
+
+def _device_ms(run: Callable[[], Any], device: torch.device) -> float:
+    if device.type != "cuda":
+        return statistics.median(_host_ms(run, device, 1) for _ in range(3))
+    from triton.testing import do_bench
+
+    return float(do_bench(run, warmup=15, rep=80, return_mode="median"))
+
+
+@functools.cache
+def copy_rate(device: torch.device) -> float:
+    """Bytes read and written in a millisecond by a large copy. Inside a graph a copy is slower."""
+    source = torch.rand(2**28 if device.type == "cuda" else 2**22, device=device)
+    target = torch.empty_like(source)
+    return 2 * source.nbytes / _device_ms(lambda: target.copy_(source), device)
+
+
+def _peak_mb(run: Callable[[], Any]) -> float:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    run()
+    return (torch.cuda.max_memory_allocated() - before) / 1e6
+
+
+def _verdict(trial: Trial, result: Any) -> dict[str, Any]:
+    error = trial.error(result)
+    return {"error": error if math.isfinite(error) else None, "right": bool(error <= trial.tolerance)}
+
+
+def measure(trial: Trial, name: str, clock: Clock, device: torch.device) -> dict[str, Any]:
+    """A contender's time, error and memory beyond its inputs. What is checked is what is timed: a call or a replay."""
+    run, figures = trial.contenders[name], {}
+    if clock == "cold":
+        wait(device)
+        start = time.perf_counter()
+        result = run()
+        wait(device)
+        return {"ms": (time.perf_counter() - start) * 1e3, **_verdict(trial, result)}
+
+    run()
+    if clock == "call" and device.type == "cuda":
+        figures["peak_mb"] = _peak_mb(run)
+    if clock == "graph" and device.type == "cuda":
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            result = run()
+        run = graph.replay
+        trial.reset()
+        run()
+    else:
+        trial.reset()
+        result = run()
+    figures.update(_verdict(trial, result))
+    del result
+    if clock == "host":
+        return {"ms": statistics.median(_host_ms(run, device, HOST_CALLS) for _ in range(9)), **figures}
+    return {"ms": _device_ms(run, device), **figures}

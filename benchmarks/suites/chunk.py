@@ -1,0 +1,129 @@
+"""GDN and KDA over whole sequences: L2 norm in the kernel, and the final state returned."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import fla_bundle
+import torch
+import torch.nn.functional as F
+from harness import pins
+from harness.cases import Case, Request, Trial
+from harness.delta_rule import REGIMES, Forward, Shape, installed_peers, make_inputs, worst_error
+from torch import Tensor
+
+OPS = {
+    "gdn-forward": "GDN forward",
+    "kda-forward": "KDA forward",
+    "gdn-training": "GDN forward + backward",
+    "kda-training": "KDA forward + backward",
+    "first-step": "First forward + backward with an empty Triton cache",
+}
+GDN, GDN_LONG, KDA = Shape(False, 4, 8192, 16, 32), Shape(False, 1, 32768, 2, 8), Shape(True, 1, 8192, 64, 64)
+HEADLINE = (GDN, GDN_LONG, KDA)
+MIXED = (5000, 37, 1200, 8192, 64, 700, 1, 3100, 255, 2048, 513, 4096, 90, 1500, 5972)
+
+
+def _others(shape: Shape) -> list[Shape]:
+    """Shapes that users run and that nothing was tuned for."""
+    return [
+        replace(shape, batch=1, length=512),
+        replace(shape, batch=1, length=2048),
+        replace(shape, batch=1, length=sum(MIXED), packed=MIXED),
+        replace(shape, views=True),
+        replace(shape, key_size=64, value_size=64),
+        replace(shape, key_size=96, value_size=192),
+    ]
+
+
+def _op(module: Any, shape: Shape, cu_seqlens: Tensor | None, **keywords: Any) -> Forward:
+    op = module.chunk_kda if shape.kda else module.chunk_gated_delta_rule
+    keywords.update(use_qk_l2norm_in_kernel=True, output_final_state=True, cu_seqlens=cu_seqlens)
+    return functools.partial(op, **keywords)
+
+
+def _step(forward: Forward, inputs: list[Tensor], d_o: Tensor | None) -> Any:
+    """A function that returns o, the final state and, with `d_o`, the five gradients."""
+    if d_o is None:
+        return functools.partial(forward, *inputs)
+    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+
+    def step() -> tuple[Tensor, ...]:
+        o, final = forward(*leaves)
+        return o.detach(), final.detach(), *torch.autograd.grad(o, leaves, d_o)
+
+    return step
+
+
+def _reference(shape: Shape, inputs: list[Tensor], d_o: Tensor | None) -> list[Tensor]:
+    """The torch route in float32, which shares no arithmetic with the kernels, on as many heads at once as fit."""
+    device, pieces = inputs[0].device, 1
+    if d_o is not None and device.type == "cuda":
+        torch.cuda.empty_cache()
+        saved = inputs[2].numel() * (400 if shape.kda else 100)  # roughly the bytes that autograd keeps
+        enough = 2 * saved / torch.cuda.mem_get_info()[0]
+        pieces = next((n for n in range(1, shape.heads) if shape.heads % n == 0 and n >= enough), shape.heads)
+    forward, results = _op(fla_bundle, shape, shape.cu_seqlens(device), backend="torch"), []
+    for n in range(pieces):
+        heads = [tensor.chunk(pieces, 2)[n].float() for tensor in inputs]
+        results.append(_step(forward, heads, None if d_o is None else d_o.chunk(pieces, 2)[n].float())())
+    return [torch.cat(parts, 1 if index == 1 else 2) for index, parts in enumerate(zip(*results, strict=True))]
+
+
+class _FromPeer(tuple):  # type: ignore[type-arg]
+    """A result whose gradients of q and k are by the normalised ones, perhaps for each value head."""
+
+
+def _through_norm(raw: Tensor, gradient: Tensor) -> Tensor:
+    raw = raw.float().requires_grad_()
+    summed = gradient.float().unflatten(2, (raw.shape[2], -1)).sum(3)
+    return torch.autograd.grad(F.normalize(raw, dim=-1), raw, summed)[0]
+
+
+def _trial(request: Request, shape: Shape, decay: float, training: bool, rivals: bool = True) -> Trial:
+    named = make_inputs(shape, decay, request.device)
+    inputs, cu_seqlens = list(named.values()), shape.cu_seqlens(request.device)
+    d_o = torch.randn_like(named["v"]) if training else None
+    contenders = {"ours": _step(_op(fla_bundle, shape, cu_seqlens), inputs, d_o)}
+    if request.device.type == "cuda" and rivals:
+        few_heads = shape.batch * shape.value_heads <= 8
+        pins.select("kda-1x8192-64/64" if shape.kda else "gdn-1x32768-2/8" if few_heads else "gdn-4x8192-16/32")
+        contenders["upstream"] = _step(_op(fla_bundle.ops, shape, cu_seqlens), inputs, d_o)
+        for name, peer in installed_peers(shape, named).items():
+            if peer.has_backward or not training:
+                step = _step(peer.forward, peer.inputs, d_o)
+                contenders[name] = lambda step=step: _FromPeer(step())
+    reference = functools.cache(lambda: _reference(shape, inputs, d_o))
+
+    def error(result: Any) -> float:
+        if training and isinstance(result, _FromPeer):
+            result = (
+                *result[:2],
+                _through_norm(inputs[0], result[2]),
+                _through_norm(inputs[1], result[3]),
+                *result[4:],
+            )
+        return worst_error(result, reference())
+
+    read, output = sum(tensor.nbytes for tensor in inputs), named["v"].nbytes
+    return Trial(contenders, error, floor_bytes=3 * read + 2 * output if training else read + output)
+
+
+def cases(request: Request) -> Iterator[Case]:
+    if request.custom:
+        shapes = both_regimes = [GDN.asked(request), KDA.asked(request)]
+    else:
+        both_regimes = list(HEADLINE)
+        tenfold = [replace(shape, length=10 * shape.length) for shape in (GDN_LONG, KDA)]
+        shapes = [*HEADLINE, *_others(GDN), *_others(KDA), *tenfold]
+    for training in (False, True):
+        for shape in shapes:
+            op = ("kda" if shape.kda else "gdn") + ("-training" if training else "-forward")
+            for regime in REGIMES if shape in both_regimes else ["long memory"]:
+                setup = functools.partial(_trial, request, shape, REGIMES[regime], training)
+                yield Case(op, str(shape), setup, regime, headline=shape in HEADLINE)
+    for shape in both_regimes:
+        # Pinned, upstream would skip the autotuning that its users wait for.
+        setup = functools.partial(_trial, request, shape, REGIMES["long memory"], True, request.autotune)
+        yield Case("first-step", f"{'KDA' if shape.kda else 'GDN'} {shape}", setup, clock="cold")
