@@ -1,0 +1,112 @@
+"""Tile sizes and the time split, computed from a call's shape. Nothing here depends on a tensor's values."""
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from ...hardware import Hardware
+from ..call import Inputs, Options
+
+CHUNK = 64
+_FEWEST_SEGMENTS = 4  # summarising a segment costs more than scanning it, so a coarser split gains nothing
+_SHORTEST_SEGMENT = 8  # chunks; below this the extra launches cost more than they save
+
+
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The sizes that every kernel is compiled for."""
+
+    H: int
+    HV: int
+    K: int
+    V: int
+    BK: int  # K, padded to a tile
+    VP: int  # V, padded to a multiple of 64
+    per_channel: bool  # KDA
+    backward: bool  # `prepare` keeps beta and the decay apart from its matrices, for the gradients
+
+
+@dataclass(frozen=True)
+class Activations:
+    l2norm: bool
+    gate: bool
+    lower_bound: float | None
+    beta_sigmoid: float
+
+
+class Tiling(NamedTuple):
+    """How a kernel that loops over tiles is compiled."""
+
+    BV: int
+    stages: int
+    warps: int
+
+
+class Plan(NamedTuple):
+    heads: Heads
+    activations: Activations
+    hardware: Hardware
+    dtype: torch.dtype
+    sequences: int
+    chunks: int  # slots for the chunks of all sequences
+    span: int  # chunks in a segment
+    segments: int  # slots for the segments of all sequences
+    may_split: bool  # some length would be split, with the rest of the call as it is
+    crowded: bool  # there are enough segments to give each processor a wide tile
+
+    @property
+    def split(self) -> bool:
+        return self.segments > self.sequences
+
+    def scan_tiling(self, token_tiles: int, stores_states: bool) -> Tiling:
+        """For a scan that reads `token_tiles` tiles of [64, BK] in each step."""
+        heads, size = self.heads, self.dtype.itemsize
+        wide = self.crowded and heads.VP % 128 == 0 and heads.BK <= 128 and size == 2
+        for BV in (128, 64) if wide else (64,):
+            stage = CHUNK * (token_tiles * heads.BK + BV + (CHUNK if heads.per_channel else 2 * CHUNK)) * size + 1024
+            stores = BV * (CHUNK + heads.BK * stores_states) * size
+            stages = (self.hardware.shared_bytes - stores) // stage
+            if stages >= 3:  # with wgmma, two stages overlap nothing
+                break
+        return Tiling(BV, max(1, min(stages, 3)) if size == 2 else 1, BV // 16)
+
+    def summary_tiling(self, token_tiles: int) -> Tiling:
+        return self._replace(crowded=False).scan_tiling(token_tiles, False)
+
+    def gradient_tiling(self) -> Tiling:
+        heads, size = self.heads, self.dtype.itemsize
+        roomy = self.hardware.shared_bytes >= 200 * 1024 and heads.BK * size <= 256
+        warps = 8 if heads.BK > 64 else 4
+        return Tiling(64, 2, warps) if roomy and size == 2 else Tiling(32, 1, warps)
+
+
+@functools.lru_cache(maxsize=256)
+def _constants(sizes: tuple[int, ...], per_channel: bool, backward: bool) -> Heads:
+    H, HV, K, V = sizes
+    return Heads(H, HV, K, V, max(64, 1 << (K - 1).bit_length()), cdiv(V, 64) * 64, per_channel, backward)
+
+
+def make_plan(x: Inputs, options: Options, hardware: Hardware, backward: bool = False) -> Plan:
+    (B, T, H, K), (_, _, HV, V) = x.q.shape, x.v.shape
+    heads = _constants((H, HV, K, V), x.g.ndim == 4, backward)
+    lower_bound = options.lower_bound if options.gate_activation else None
+    activations = Activations(options.l2norm, options.gate_activation, lower_bound, options.beta_sigmoid)
+    programs = B * HV * cdiv(V, 128)
+    most_segments = hardware.processors // programs
+    fits = 4 * heads.BK * (heads.BK + 64) <= hardware.shared_bytes  # chaining holds a whole [K, K] map
+    may_split = options.time_split and most_segments >= _FEWEST_SEGMENTS and fits
+    span = chunks = cdiv(T, CHUNK)
+    if may_split and chunks >= _FEWEST_SEGMENTS * _SHORTEST_SEGMENT:
+        span = max(cdiv(chunks, most_segments), _SHORTEST_SEGMENT)
+    sequences, slots, segments = B, B * chunks, B * cdiv(chunks, span)
+    if x.cu_seqlens is not None:  # each sequence after the first may start one more of each
+        sequences = x.cu_seqlens.shape[0] - 1
+        slots, segments = chunks + sequences - 1, cdiv(chunks, span) + sequences - 1
+    crowded = may_split or sequences * HV * (heads.VP // 64) > hardware.processors
+    return Plan(heads, activations, hardware, x.q.dtype, sequences, slots, span, segments, may_split, crowded)

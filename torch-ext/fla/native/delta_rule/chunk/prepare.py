@@ -1,0 +1,162 @@
+"""The chunk-parallel half: each chunk's T and W. They are built transposed, as the scan multiplies them."""
+
+import torch
+import triton
+import triton.language as tl
+
+from ...launch import launch
+from ..call import Inputs
+from . import workspace as ws
+from .pieces import Tables, find_chunk
+from .plan import Plan
+from .prepare_warp import prepare_gdn_in_a_warp
+from .steps import (
+    activate_gate,
+    anchor_at,
+    dot,
+    gates_between,
+    inverse_norm,
+    load_beta,
+    load_raw_gate,
+    pairs_at,
+    running_gate,
+)
+from .tokens import load_tile, strided
+
+
+@triton.jit
+def _merge(inverse, corners):
+    """The inverse for blocks twice as large, given the matrix's entries that join them. Unlike a Neumann series,
+    this forms nothing larger than the result, so repeated keys are safe."""
+    return (inverse - dot(dot(inverse, corners).to(inverse.dtype), inverse)).to(inverse.dtype)
+
+
+@triton.jit(do_not_specialize=["T"])
+def prepare_gdn(
+    Q, K, Gates, Beta, Triangles, Scales, Chunks, T, scale, HEADS: tl.constexpr, ACT: tl.constexpr, SOLVE: tl.constexpr
+):
+    """One program for each record."""
+    record = tl.program_id(0)
+    at, hv = find_chunk(Chunks, record // HEADS.HV, T), record % HEADS.HV
+    if at[2] <= 0:
+        return
+    k = load_tile(K, at, hv // (HEADS.HV // HEADS.H), 0, HEADS.K, HEADS.BK)
+    q = load_tile(Q, at, hv // (HEADS.HV // HEADS.H), 0, HEADS.K, HEADS.BK)
+    beta = load_beta(Beta, at, hv, ACT)
+    gate, total = running_gate(activate_gate(load_raw_gate(Gates, at, hv, 0, 1, HEADS), ACT))
+    k_norm = inverse_norm(tl.sum(k.to(tl.float32) * k, 1), ACT)
+    q_norm = inverse_norm(tl.sum(q.to(tl.float32) * q, 1), ACT)
+    tail = ws.store_gdn_scales(Scales, record, gate, total, beta, k_norm, q_norm, scale, HEADS)
+
+    j, i = tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
+    decay = tl.exp2(tl.where(i >= j, gate[None, :] - gate[:, None], float("-inf"))) * k_norm[:, None]
+    a = (dot(k, k.T) * decay * (k_norm * beta)[None, :]).to(SOLVE)
+    p = (dot(k, q.T) * decay * q_norm[None, :]).to(SOLVE)
+    inverse = tl.where(i == j, 1.0, tl.where(pairs_at(i, j, 0), -a, 0.0)).to(SOLVE)
+    for level in range(1, 6):
+        inverse = _merge(inverse, tl.where(pairs_at(i, j, level), a, 0.0).to(SOLVE))
+    mixer = dot(inverse, p) * scale
+    if not HEADS.backward:
+        inverse, mixer = inverse * beta[:, None] * tail[None, :], mixer * beta[:, None]
+    ws.store_triangle(Triangles, record, ws.INVERSE, inverse)
+    ws.store_triangle(Triangles, record, ws.MIXER, mixer)
+
+
+@triton.jit
+def _unit_blocks(X, at, h, DTYPE: tl.constexpr, HEADS: tl.constexpr, ACT: tl.constexpr):
+    """A chunk of q or k, normalised, as a tuple of blocks of 64 channels; and its inverse norms."""
+    raw, unit, squares = (), (), tl.zeros((64, 64), tl.float32)
+    for b in tl.static_range(HEADS.BK // 64):
+        raw += (load_tile(X, at, h, 64 * b, HEADS.K, 64).to(tl.float32),)
+        squares += raw[b] * raw[b]
+    norm = inverse_norm(tl.sum(squares, 1), ACT)
+    for b in tl.static_range(HEADS.BK // 64):
+        unit += ((raw[b] * norm[:, None]).to(DTYPE),)
+    return unit, norm
+
+
+@triton.jit(do_not_specialize=["T"])
+def prepare_kda(
+    Q,
+    K,
+    Gates,
+    Beta,
+    Triangles,
+    Scales,
+    Tiles,
+    Chunks,
+    T,
+    scale,
+    HEADS: tl.constexpr,
+    ACT: tl.constexpr,
+    SOLVE: tl.constexpr,
+):
+    """One program for each record. Each level finds the entries of A and P that the inverse's next merge needs.
+
+    A product with a matrix of ones and zeros sums the gates. Float16 is enough for that: a relative error e in an
+    exponent moves the decay by less than e / 2.
+    """
+    record = tl.program_id(0)
+    at, hv = find_chunk(Chunks, record // HEADS.HV, T), record % HEADS.HV
+    if at[2] <= 0:
+        return
+    DTYPE: tl.constexpr = Tiles.dtype.element_ty
+    KEYS: tl.constexpr = tl.float16 if SOLVE == tl.float16 else DTYPE
+    SUMS: tl.constexpr = tl.float32 if DTYPE == tl.float32 else tl.float16
+    BLOCKS: tl.constexpr = HEADS.BK // 64
+    k, k_norm = _unit_blocks(K, at, hv // (HEADS.HV // HEADS.H), KEYS, HEADS, ACT)
+    q, q_norm = _unit_blocks(Q, at, hv // (HEADS.HV // HEADS.H), KEYS, HEADS, ACT)
+    beta = load_beta(Beta, at, hv, ACT)
+    if HEADS.backward:
+        tl.store(ws.vector(Scales, record, ws.BETA, HEADS), beta)
+        tl.store(ws.vector(Scales, record, ws.K_NORM, HEADS), k_norm)
+        tl.store(ws.vector(Scales, record, ws.Q_NORM, HEADS), q_norm)
+
+    j, i = tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
+    o_tile = j * HEADS.BK + i
+    Tiles += record.to(tl.int64) * (3 * 64 * HEADS.BK)
+    g, kq = (), tl.zeros((64, 64), tl.float32)
+    for b in tl.static_range(BLOCKS):
+        g += (activate_gate(load_raw_gate(Gates, at, hv, 64 * b, 64, HEADS), ACT).to(SUMS),)
+        decay = tl.exp2(dot(gates_between(j, i, 0).to(SUMS), g[b]))
+        tl.store(ws.decay_of(Scales, record, HEADS) + 64 * b + i + 0 * j, decay, j == 63)
+        tl.store(Tiles + (ws.READ_KEYS * 64 * HEADS.BK + 64 * b) + o_tile, k[b] * decay)
+        tl.store(Tiles + (ws.READ_QUERIES * 64 * HEADS.BK + 64 * b) + o_tile, q[b] * decay * scale)
+        kq = dot(k[b], q[b].T, kq)
+
+    p = tl.where(i == j, kq, 0.0).to(SOLVE)
+    inverse = (i == j).to(SOLVE)
+    for level in range(6):
+        spans = gates_between(j, i, anchor_at(j, level)).to(SUMS)
+        kk, kq = tl.zeros((64, 64), tl.float32), tl.zeros((64, 64), tl.float32)
+        for b in tl.static_range(BLOCKS):
+            decay = tl.exp2(dot(spans, g[b])).to(SOLVE)
+            k_decayed, q_decayed = (k[b] * decay).to(KEYS), (q[b] * decay).to(KEYS)
+            kk, kq = dot(k_decayed, k_decayed.T, kk), dot(k_decayed, q_decayed.T, kq)
+        m_level = pairs_at(i, j, level) & (i > j)
+        p = tl.where(m_level, kq.to(SOLVE), p)
+        inverse = _merge(inverse, tl.where(m_level, kk * beta[None, :], 0.0).to(SOLVE))
+
+    fold = 1.0 if HEADS.backward else beta[:, None]
+    ws.store_triangle(Triangles, record, ws.MIXER, dot(inverse, p) * (fold * scale))
+    if HEADS.backward:
+        ws.store_triangle(Triangles, record, ws.INVERSE, inverse)
+    for b in tl.static_range(BLOCKS):
+        k_decayed = (k[b] * tl.exp2(dot(gates_between(j, i, 64).to(SUMS), g[b]))).to(SOLVE)
+        tl.store(Tiles + (ws.WRITE_KEYS * 64 * HEADS.BK + 64 * b) + o_tile, dot(inverse, k_decayed) * fold)
+
+
+def prepare(x: Inputs, scale: float, plan: Plan, tables: Tables) -> ws.Workspace:
+    heads, device = plan.heads, x.q.device
+    work = ws.allocate(plan, x.q)
+    # Unit keys keep every entry of A, P and T within float16's range, which has the digits that repeated keys need.
+    narrow = plan.activations.l2norm and plan.dtype != torch.float32
+    inputs = strided(x.q), strided(x.k), (strided(x.g), x.A_log, x.dt_bias), strided(x.beta)
+    args = *inputs, *(work if heads.per_channel else work[:2]), tables.chunks, x.q.shape[1], scale
+    constants = {"HEADS": heads, "ACT": plan.activations, "num_stages": 1}
+    if narrow and not heads.per_channel and plan.hardware.kind != "rocm":
+        launch(prepare_gdn_in_a_warp, device, (plan.chunks * heads.H,), *args, **constants, num_warps=1)
+    else:
+        kernel = prepare_kda if heads.per_channel else prepare_gdn
+        launch(kernel, device, (plan.chunks * heads.HV,), *args, **constants, SOLVE=tl.float16 if narrow else tl.float32)
+    return work

@@ -1,0 +1,150 @@
+"""The sequential half: one program for each segment, value head and block of value channels."""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from ...launch import launch
+from ..call import Inputs, Options
+from . import workspace as ws
+from .pieces import Tables, find_segment, make_tables
+from .plan import CHUNK, Plan, Tiling, make_plan
+from .prepare import prepare
+from .tokens import tiled
+from .walk import state_tile, walk_backward, walk_forward
+from ...hardware import Hardware
+
+
+class Prepared(NamedTuple):
+    """A call, ready to be scanned."""
+
+    x: Inputs
+    plan: Plan
+    tables: Tables
+    work: ws.Workspace
+    v_first: bool
+
+    def tiled(self, tensor: torch.Tensor | None, width: int) -> Any:
+        if tensor is None:
+            return None
+        return tiled(tensor, width, self.plan.hardware.has_tma, self.x.cu_seqlens is not None)
+
+    def blocks(self, matrix: torch.Tensor | None, rows: int) -> Any:
+        return ws.blocks(matrix, rows, self.plan.hardware.has_tma)
+
+    def operands(self, values: torch.Tensor, queries: bool, tiling: Tiling) -> tuple[Any, ...]:
+        """What a walk reads: Q, K, V (or dO), Triangles, Scales and Tiles."""
+        x, heads, work = self.x, self.plan.heads, self.work
+        q, k = (None, None) if heads.per_channel else (x.q if queries else None, x.k)
+        inputs = self.tiled(q, heads.BK), self.tiled(k, heads.BK), self.tiled(values, tiling.BV)
+        return *inputs, work.triangles, work.scales, self.blocks(work.tiles, CHUNK)
+
+    def empty_states(self, *count: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        heads = self.plan.heads
+        sizes = (heads.V, heads.K) if self.v_first else (heads.K, heads.V)
+        return self.x.q.new_empty((*count, heads.HV, *sizes), dtype=dtype)
+
+
+def channels_last(x: torch.Tensor) -> torch.Tensor:
+    return x if x.ndim == 3 or x.stride(3) == 1 else x.contiguous()
+
+
+def prepare_call(x: Inputs, options: Options, hardware: Hardware, backward: bool = False) -> Prepared:
+    activated = options.gate_activation
+    x = Inputs(
+        *map(channels_last, x[:5]),
+        x.A_log.contiguous() if activated and x.A_log is not None else None,
+        x.dt_bias.contiguous() if activated and x.dt_bias is not None else None,
+        None if x.initial_state is None else x.initial_state.float().contiguous(),
+        None if x.cu_seqlens is None else x.cu_seqlens.contiguous(),
+    )
+    plan = make_plan(x, options, hardware, backward)
+    tables = make_tables(plan, x.cu_seqlens, x.q.shape[1])
+    return Prepared(x, plan, tables, prepare(x, float(options.scale), plan, tables), options.state_v_first)
+
+
+@triton.jit(do_not_specialize=["T", "span", "has_start", "has_end"])
+def scan(
+    Q,
+    K,
+    V,
+    Triangles,
+    Scales,
+    Tiles,
+    O,
+    States,
+    Writes,
+    Start,
+    End,
+    Segments,
+    T,
+    span,
+    has_start,
+    has_end,
+    HEADS: tl.constexpr,
+    BV: tl.constexpr,
+    STAGES: tl.constexpr,
+    V_FIRST: tl.constexpr,
+    REVERSE: tl.constexpr,
+):
+    """Start has a state for each segment, and End for each sequence. Whether they are used is decided at run time, so
+    that neither an initial state nor the time split costs a compilation. In reverse, V is dO and O is R."""
+    BLOCKS: tl.constexpr = HEADS.VP // BV
+    index, row = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * BV
+    hv = index % HEADS.HV
+    sequence, at, first_chunk, place = find_segment(Segments, index // HEADS.HV, T, span)
+    if place < 0:
+        return
+    segment = at, first_chunk, tl.minimum(tl.cdiv(at[2], 64), span), hv, row
+    p_state, m_state = state_tile(Start, index, row, BV, V_FIRST, HEADS)
+    s = tl.load(p_state, m_state & (has_start != 0), 0.0)
+    if REVERSE:
+        s = walk_backward(s, segment, Q, K, V, Triangles, Scales, Tiles, O, States, HEADS, STAGES)
+        ends = place == 0
+    else:
+        s = walk_forward(s, segment, Q, K, V, Triangles, Scales, Tiles, O, States, Writes, HEADS, STAGES, V_FIRST)
+        ends = at[2] <= span * 64
+    if ends & (has_end != 0):
+        p_state, m_state = state_tile(End, sequence * HEADS.HV + hv, row, BV, V_FIRST, HEADS)
+        tl.store(p_state, s, m_state)
+
+
+def run_scan(
+    call: Prepared,
+    values: torch.Tensor,
+    start: torch.Tensor | None,
+    *,
+    end: torch.Tensor | None = None,
+    out: torch.Tensor | None = None,
+    states: torch.Tensor | None = None,
+    writes: torch.Tensor | None = None,
+    reverse: bool = False,
+) -> None:
+    plan, heads, unused = call.plan, call.plan.heads, call.work.scales
+    token_tiles = 1 + (out is not None) + heads.per_channel
+    tiling = plan.scan_tiling(token_tiles, states is not None)
+    launch(
+        scan,
+        values.device,
+        (plan.segments * heads.HV * (heads.VP // tiling.BV),),
+        *call.operands(values, out is not None, tiling),
+        call.tiled(out, tiling.BV),
+        call.blocks(states, tiling.BV) if heads.backward else states,
+        call.blocks(writes, tiling.BV),
+        unused if start is None else start,
+        unused if end is None else end,
+        call.tables.segments,
+        values.shape[1],
+        plan.span,
+        int(start is not None),
+        int(end is not None),
+        HEADS=heads,
+        BV=tiling.BV,
+        STAGES=tiling.stages,
+        V_FIRST=call.v_first,
+        REVERSE=reverse,
+        num_warps=tiling.warps,
+        num_stages=1,
+    )

@@ -1,0 +1,97 @@
+"""Arithmetic that several of the chunked kernels share.
+
+Gates is the tuple (g, A_log, dt_bias), and log-gates are in base 2 inside the kernels.
+"""
+
+import triton
+import triton.language as tl
+
+from ..activations import log_gate, write_strength
+from .tokens import load_scalars, load_tile
+
+# Float32 operands are split into three bfloat16 products. TF32 truncates, and its bias builds up along a sequence.
+_PRECISION = tl.constexpr("ieee" if triton.knobs.runtime.interpret else "bf16x3")
+_LOG2_E = tl.constexpr(1.4426950408889634)
+# 2^-60 is zero to any sum in float32. Stronger gates, -inf too, are held here so that sums of gates keep their digits.
+GATE_FLOOR = tl.constexpr(-60.0)
+
+
+@triton.jit
+def dot(a, b, acc=None):
+    if a.dtype == tl.float32:
+        acc = tl.dot(a, b, acc, input_precision=_PRECISION)
+    else:
+        acc = tl.dot(a, b, acc)
+    return acc
+
+
+@triton.jit
+def inverse_norm(squares, ACT: tl.constexpr):
+    if ACT.l2norm:
+        inverse = tl.rsqrt(squares + 1e-6)
+    else:
+        inverse = tl.full(squares.shape, 1.0, tl.float32)
+    return inverse
+
+
+@triton.jit
+def load_beta(Beta, at, hv, ACT: tl.constexpr):
+    beta = write_strength(load_scalars(Beta, at, hv), ACT.beta_sigmoid)
+    return tl.where(tl.arange(0, 64) < at[2], beta, 0.0)
+
+
+@triton.jit
+def load_raw_gate(Gates, at, hv, column, WIDTH: tl.constexpr, HEADS: tl.constexpr):
+    """g, exp(A_log) and dt_bias in float32, and which tokens are real. g is [64] for GDN and [64, WIDTH] for KDA."""
+    G, ALog, DtBias = Gates[0], Gates[1], Gates[2]
+    rate, bias, real = 1.0, 0.0, tl.arange(0, 64) < at[2]
+    if ALog is not None:
+        rate = tl.exp(tl.load(ALog + hv).to(tl.float32))
+    if HEADS.per_channel:
+        g, real = load_tile(G, at, hv, column, HEADS.K, WIDTH).to(tl.float32), real[:, None]
+        if DtBias is not None:
+            o_key = column + tl.arange(0, WIDTH)[None, :]
+            bias = tl.load(DtBias + hv * HEADS.K + o_key, o_key < HEADS.K, 0.0).to(tl.float32)
+    else:
+        g = load_scalars(G, at, hv)
+        if DtBias is not None:
+            bias = tl.load(DtBias + hv).to(tl.float32)
+    return g, rate, bias, real
+
+
+@triton.jit
+def activate_gate(raw, ACT: tl.constexpr):
+    """The log-gate from what `load_raw_gate` returns; 0 past the sequence's end."""
+    g, rate, bias, real = raw
+    if ACT.gate:
+        g = tl.where(real, log_gate(g, rate, bias, ACT.lower_bound), 0.0)
+    return tl.maximum(g * _LOG2_E, GATE_FLOOR, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def running_gate(g):
+    """G and G_last, from GDN's [64] log-gates."""
+    gate = tl.cumsum(g)
+    return gate, tl.sum(tl.where(tl.arange(0, 64) == 63, gate, 0.0))
+
+
+@triton.jit
+def pairs_at(row, column, level):
+    """Tokens in opposite halves of one aligned block of 2 << level. Each pair of tokens has one such level."""
+    return (row ^ column) >> level == 1
+
+
+@triton.jit
+def anchor_at(token, level):
+    """The first token of the later half of the token's block."""
+    return (token >> level | 1) << level
+
+
+@triton.jit
+def gates_between(token, other, anchor):
+    """Whether `other`'s gate acts between `token` and the point just before token `anchor`.
+
+    KDA's decay between two tokens is a product of two such spans, which meet at the anchor of their level. Each span is
+    a sum of gates of one sign, so no gate can overflow it or cancel its digits, and it holds no later token's gate.
+    """
+    return (other > token) != (other >= anchor)

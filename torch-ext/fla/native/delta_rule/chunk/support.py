@@ -1,0 +1,27 @@
+"""Which calls the chunked kernels take."""
+
+import torch
+
+from ...hardware import Hardware, triton_unsupported
+from ..call import Inputs, Options
+
+
+def unsupported(x: Inputs, options: Options, hardware: Hardware) -> str | None:
+    if reason := triton_unsupported(hardware, x.q.dtype):
+        return reason
+    if options.return_intermediate_states and options.chunk_size != 64:
+        return f"returns intermediate states only for chunk_size 64, got {options.chunk_size}"
+    most_keys = _most_key_channels(x.q.dtype, hardware)
+    if x.q.shape[3] > most_keys:
+        return f"needs a key size of at most {most_keys} for {x.q.dtype} on this device, got {x.q.shape[3]}"
+    if x.v.shape[3] > 256:
+        return f"needs a value size of at most 256, got {x.v.shape[3]}"
+    return None
+
+
+def _most_key_channels(dtype: torch.dtype, hardware: Hardware) -> int:
+    """A program holds whole keys, so shared memory bounds their size."""
+    if hardware.kind == "interpreter":
+        return 256
+    row_bytes = 512 if hardware.shared_bytes >= 200 * 1024 else 256
+    return row_bytes // dtype.itemsize

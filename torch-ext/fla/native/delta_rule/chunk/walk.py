@@ -1,0 +1,133 @@
+"""Carrying a state, or its gradient, through the chunks of one segment.
+
+A program holds some rows of the state as [V, K]. Then every left operand comes from registers and every right operand
+straight from a loaded tile. A segment is (its first chunk's place, that chunk's slot, its chunks, value head, first
+row). A tensor that is None is not written.
+"""
+
+import triton
+import triton.language as tl
+
+from . import workspace as ws
+from .steps import dot
+from .tokens import load_tile, store_tile
+
+
+@triton.jit
+def state_tile(States, index, row, ROWS: tl.constexpr, V_FIRST: tl.constexpr, HEADS: tl.constexpr):
+    """The addresses and mask of some rows of a state in the caller's layout, as [ROWS, BK]."""
+    o_value, o_key = row + tl.arange(0, ROWS)[:, None], tl.arange(0, HEADS.BK)[None, :]
+    o_state = o_value * HEADS.K + o_key if V_FIRST else o_value + o_key * HEADS.V
+    return States + tl.cast(index, tl.int64) * (HEADS.K * HEADS.V) + o_state, (o_value < HEADS.V) & (o_key < HEADS.K)
+
+
+@triton.jit
+def _columns(Scales, record, WHICH: tl.constexpr, HEADS: tl.constexpr):
+    return tl.load(ws.vector(Scales, record, WHICH, HEADS))[None, :]
+
+
+@triton.jit
+def _reader(X, Tiles, at, hv, record, WHICH: tl.constexpr, HEADS: tl.constexpr):
+    """The keys or queries that read the state."""
+    if HEADS.per_channel:
+        tile = ws.load_key_tile(Tiles, record, WHICH, HEADS)
+    else:
+        tile = load_tile(X, at, hv // (HEADS.HV // HEADS.H), 0, HEADS.K, HEADS.BK)
+    return tile
+
+
+@triton.jit
+def walk_forward(
+    s,
+    segment,
+    Q,
+    K,
+    V,
+    Triangles,
+    Scales,
+    Tiles,
+    O,
+    States,
+    Writes,
+    HEADS: tl.constexpr,
+    STAGES: tl.constexpr,
+    V_FIRST: tl.constexpr,
+):
+    """States gets the state that enters each chunk: for the backward as dense [VP, BK] blocks, otherwise in the
+    caller's layout. Writes gets U^T, as [VP, 64] blocks."""
+    start, first_chunk, chunks, hv, row = segment
+    BV: tl.constexpr = s.shape[0]
+    DTYPE: tl.constexpr = Triangles.dtype.element_ty
+    for chunk in tl.range(chunks, num_stages=STAGES):
+        at, record = (start[0], start[1] + 64 * chunk, start[2] - 64 * chunk), (first_chunk + chunk) * HEADS.HV + hv
+        decay = ws.load_decay(Scales, record, HEADS)
+        k = _reader(K, Tiles, at, hv, record, ws.READ_KEYS, HEADS)
+        v = load_tile(V, at, hv, row, HEADS.V, BV)
+        s_low = s.to(DTYPE)
+        if States is not None:
+            if HEADS.backward:
+                ws.store_block(States, record * HEADS.VP + row, s_low)
+            else:
+                p_state, m_state = state_tile(States, record, row, BV, V_FIRST, HEADS)
+                tl.store(p_state, s_low, m_state)
+        x = dot(s_low, k.T)
+        if not HEADS.per_channel:
+            x *= _columns(Scales, record, ws.K_SCALE, HEADS)
+        x = v.T - x
+        if HEADS.backward:
+            x *= _columns(Scales, record, ws.BETA, HEADS)
+        x = x.to(DTYPE)
+        if O is not None:
+            o = dot(s_low, _reader(Q, Tiles, at, hv, record, ws.READ_QUERIES, HEADS).T)
+            if not HEADS.per_channel:
+                o *= _columns(Scales, record, ws.Q_SCALE, HEADS)
+            o = dot(x, ws.load_triangle(Triangles, record, ws.MIXER), o)
+            store_tile(O, at, hv, row, HEADS.V, o.to(DTYPE).T)
+        if Writes is not None or not HEADS.per_channel:
+            u = dot(x, ws.load_triangle(Triangles, record, ws.INVERSE))
+            if Writes is not None:
+                ws.store_block(Writes, record * HEADS.VP + row, u.to(DTYPE))
+        if HEADS.per_channel:
+            s = dot(x, ws.load_key_tile(Tiles, record, ws.WRITE_KEYS, HEADS), s * decay)
+        else:
+            if HEADS.backward:
+                u *= _columns(Scales, record, ws.TAIL_SCALE, HEADS)
+            s = dot(u.to(DTYPE), k, s * decay)
+    return s
+
+
+@triton.jit
+def walk_backward(ds, segment, Q, K, DO, Triangles, Scales, Tiles, R, States, HEADS: tl.constexpr, STAGES: tl.constexpr):
+    """From the last chunk to the first, with dS the gradient of the state that leaves a chunk:
+
+        R = W^T dO + T^T (k exp(G_last - G)) dS          the gradient of X, so dV = beta R
+        dS <- exp(G_last) dS + (q exp(G))^T dO - (k exp(G))^T beta R
+
+    States gets each chunk's dS, as [VP, BK] blocks.
+    """
+    start, first_chunk, chunks, hv, row = segment
+    BV: tl.constexpr = ds.shape[0]
+    DTYPE: tl.constexpr = Triangles.dtype.element_ty
+    for step in tl.range(chunks, num_stages=STAGES):
+        chunk = chunks - 1 - step
+        at, record = (start[0], start[1] + 64 * chunk, start[2] - 64 * chunk), (first_chunk + chunk) * HEADS.HV + hv
+        decay = ws.load_decay(Scales, record, HEADS)
+        k = _reader(K, Tiles, at, hv, record, ws.READ_KEYS, HEADS)
+        q = _reader(Q, Tiles, at, hv, record, ws.READ_QUERIES, HEADS)
+        do = load_tile(DO, at, hv, row, HEADS.V, BV).T
+        ds_low = ds.to(DTYPE)
+        if States is not None:
+            ws.store_block(States, record * HEADS.VP + row, ds_low)
+        r = dot(do, ws.load_triangle(Triangles, record, ws.MIXER).T)
+        dx_scale = -_columns(Scales, record, ws.BETA, HEADS)
+        if HEADS.per_channel:
+            r = dot(ds_low, ws.load_key_tile(Tiles, record, ws.WRITE_KEYS, HEADS).T, r)
+        else:
+            du = dot(ds_low, k.T) * _columns(Scales, record, ws.TAIL_SCALE, HEADS)
+            r = dot(du.to(DTYPE), ws.load_triangle(Triangles, record, ws.INVERSE).T, r)
+            do = (do * _columns(Scales, record, ws.Q_SCALE, HEADS)).to(DTYPE)
+            dx_scale *= _columns(Scales, record, ws.K_SCALE, HEADS)
+        if R is not None:
+            store_tile(R, at, hv, row, HEADS.V, r.to(DTYPE).T)
+        ds = dot((r * dx_scale).to(DTYPE), k, dot(do, q, ds * decay))
+    return ds

@@ -1,0 +1,156 @@
+"""What `prepare` leaves for the scans, in records numbered `chunk * HV + value head`.
+
+`triangles`  T^T and W^T, without their zeros.
+`scales`     float32: the chunk's whole decay (one number, or one for each key channel), then vectors over its tokens.
+`tiles`      KDA only: k exp(G), q exp(G) and T^T (k exp(G_last - G)), each [64, BK].
+
+GDN's scan reads raw q and k, and scales its products instead. Unless `Heads.backward` is set, beta is folded into the
+rows of T^T, W^T and the third tile, and for GDN the tail scale into the columns of T^T.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from .plan import CHUNK, Heads, Plan
+
+# The vectors of a record. The forward needs only the first two, and only for GDN.
+K_SCALE = tl.constexpr(0)  # exp(G) / |k|
+Q_SCALE = tl.constexpr(1)  # scale exp(G) / |q|
+TAIL_SCALE = tl.constexpr(2)  # exp(G_last - G) / |k|
+BETA = tl.constexpr(3)
+GATE = tl.constexpr(4)  # G, in base 2
+K_NORM = tl.constexpr(5)  # 1 / |k|
+Q_NORM = tl.constexpr(6)  # 1 / |q|
+
+READ_KEYS = tl.constexpr(0)
+READ_QUERIES = tl.constexpr(1)
+WRITE_KEYS = tl.constexpr(2)
+
+INVERSE = tl.constexpr(0)
+MIXER = tl.constexpr(1)
+
+_GRAIN = tl.constexpr(8)  # a triangle's row starts at a multiple of this column: one 16-byte access
+_TRIANGLE = tl.constexpr(32 * (64 + _GRAIN.value))
+
+
+class Workspace(NamedTuple):
+    triangles: torch.Tensor
+    scales: torch.Tensor
+    tiles: torch.Tensor | None
+
+
+@triton.constexpr_function
+def _decay_size(heads: Heads) -> int:
+    return heads.BK if heads.per_channel else 16
+
+
+@triton.constexpr_function
+def _scales_size(heads: Heads) -> int:
+    vectors = 7 if heads.backward else 0 if heads.per_channel else 2
+    return (heads.BK if heads.per_channel else 16) + 64 * vectors
+
+
+def allocate(plan: Plan, like: torch.Tensor) -> Workspace:
+    records = plan.chunks * plan.heads.HV
+    return Workspace(
+        like.new_empty(records, 2 * _TRIANGLE.value),
+        like.new_empty(records, _scales_size.fn(plan.heads), dtype=torch.float32),
+        like.new_empty(records * 3 * CHUNK, plan.heads.BK) if plan.heads.per_channel else None,
+    )
+
+
+def blocks(x: torch.Tensor | None, rows: int, tma: bool) -> Any:
+    """A dense matrix, for `load_block` and `store_block` to take `rows` rows at a time."""
+    if x is None or not tma:
+        return x
+    return TensorDescriptor(x, x.shape, x.stride(), [rows, x.shape[1]])
+
+
+@triton.jit
+def _block(X, row, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    o_block = tl.arange(0, ROWS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    return X + tl.cast(row, tl.int64) * COLUMNS + o_block
+
+
+@triton.jit
+def load_block(X, row, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    if isinstance(X, tl.tensor):
+        block = tl.load(_block(X, row, ROWS, COLUMNS))
+    else:
+        block = X.load([row, 0])
+    return block
+
+
+@triton.jit
+def store_block(X, row, block):
+    if isinstance(X, tl.tensor):
+        tl.store(_block(X, row, block.shape[0], block.shape[1]), block)
+    else:
+        X.store([row, 0], block.to(X.dtype))
+
+
+@triton.jit
+def load_key_tile(Tiles, record, WHICH: tl.constexpr, HEADS: tl.constexpr):
+    return load_block(Tiles, (record * 3 + WHICH) * 64, 64, HEADS.BK)
+
+
+@triton.jit
+def triangle(Triangles, record, WHICH: tl.constexpr, first_row: tl.constexpr = 0, ROWS: tl.constexpr = 64):
+    """The addresses and mask of ROWS rows of an upper triangle."""
+    row, column = first_row + tl.arange(0, ROWS)[:, None], tl.arange(0, 64)[None, :]
+    band, BANDS = row // _GRAIN, 64 // _GRAIN
+    before = _GRAIN * (band * (2 * BANDS + 1 - band) // 2) + row % _GRAIN * (BANDS - band)
+    start = Triangles + (tl.cast(record, tl.int64) * 2 + WHICH) * _TRIANGLE
+    return start + ((before - band) * _GRAIN + column), column // _GRAIN >= band
+
+
+@triton.jit
+def load_triangle(Triangles, record, WHICH: tl.constexpr):
+    p_triangle, m_triangle = triangle(Triangles, record, WHICH)
+    return tl.load(p_triangle, m_triangle, 0.0)
+
+
+@triton.jit
+def store_triangle(Triangles, record, WHICH: tl.constexpr, rows, first_row: tl.constexpr = 0):
+    p_triangle, m_triangle = triangle(Triangles, record, WHICH, first_row, rows.shape[0])
+    tl.store(p_triangle, rows, m_triangle)
+
+
+@triton.jit
+def decay_of(Scales, record, HEADS: tl.constexpr):
+    return Scales + tl.cast(record, tl.int64) * _scales_size(HEADS)
+
+
+@triton.jit
+def load_decay(Scales, record, HEADS: tl.constexpr):
+    """The factor of a [V, K] state."""
+    if HEADS.per_channel:
+        decay = tl.load(decay_of(Scales, record, HEADS) + tl.arange(0, HEADS.BK))[None, :]
+    else:
+        decay = tl.load(decay_of(Scales, record, HEADS))
+    return decay
+
+
+@triton.jit
+def vector(Scales, record, WHICH: tl.constexpr, HEADS: tl.constexpr):
+    return decay_of(Scales, record, HEADS) + (_decay_size(HEADS) + 64 * WHICH) + tl.arange(0, 64)
+
+
+@triton.jit
+def store_gdn_scales(Scales, record, gate, total, beta, k_norm, q_norm, scale, HEADS: tl.constexpr):
+    """Returns the tail scale."""
+    tail = tl.exp2(total - gate) * k_norm
+    tl.store(decay_of(Scales, record, HEADS), tl.exp2(total))
+    tl.store(vector(Scales, record, K_SCALE, HEADS), tl.exp2(gate) * k_norm)
+    tl.store(vector(Scales, record, Q_SCALE, HEADS), tl.exp2(gate) * q_norm * scale)
+    if HEADS.backward:
+        tl.store(vector(Scales, record, TAIL_SCALE, HEADS), tail)
+        tl.store(vector(Scales, record, BETA, HEADS), beta)
+        tl.store(vector(Scales, record, GATE, HEADS), gate)
+        tl.store(vector(Scales, record, K_NORM, HEADS), k_norm)
+        tl.store(vector(Scales, record, Q_NORM, HEADS), q_norm)
+    return tail
