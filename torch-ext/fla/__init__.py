@@ -1,5 +1,6 @@
 """Linear attention kernels. `fla.X` is ours; `fla.ops.X` and `fla.modules.X` are flash-linear-attention's."""
 
+from . import layers
 from .native.conv.api import causal_conv1d_fn, causal_conv1d_update
 from .native.delta_rule.api import (
     chunk_gated_delta_rule,
@@ -11,6 +12,7 @@ from .native.delta_rule.api import (
 )
 from .native.delta_rule.cp_context import build_cp_context
 from .native.mla.api import mla_decode_fwd
+from .native.models.switch import kernelize
 from .native.norm.api import rms_norm_gated
 
 __all__ = [
@@ -23,6 +25,8 @@ __all__ = [
     "fused_recurrent_kda",
     "gated_delta_rule_update",
     "kda_update",
+    "kernelize",
+    "layers",
     "mla_decode_fwd",
     "rms_norm_gated",
 ]

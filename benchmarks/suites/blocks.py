@@ -1,0 +1,194 @@
+"""Whole blocks of transformers' models at their real widths, projections included, with random weights.
+
+The contenders are one module with different hooks: transformers' torch code, upstream's kernels, and ours.
+"""
+
+import copy
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any
+
+import fla_bundle
+import torch
+from harness import pins
+from harness.cases import Case, Clock, Request, Trial
+from harness.delta_rule import worst_error
+from harness.upstream_layers import upstream
+from torch import Tensor, nn
+
+OPS = {
+    "block-prefill": "A model's linear-attention block: prefill",
+    "block-train": "A model's linear-attention block: forward + backward",
+    "block-decode": "A model's linear-attention block: decode step",
+    "block-mla": "A model's latent attention: decode step",
+}
+# Against float32, a block in bfloat16 rounds a dozen times where an op rounds once or twice.
+TOLERANCE = 2e-2
+
+
+@dataclass(frozen=True)
+class Block:
+    label: str
+    package: str
+    config: str  # its defaults are the real widths
+    module: str
+    pins: str = ""
+
+
+LINEAR = [
+    Block("Qwen3.5", "qwen3_5", "Qwen3_5TextConfig", "Qwen3_5GatedDeltaNet", "gdn-4x8192-16/32"),
+    Block("Kimi Linear", "kimi_linear", "KimiLinearConfig", "KimiLinearDeltaAttention", "kda-1x8192-64/64"),
+]
+LATENT = [
+    Block("DeepSeek-V3", "deepseek_v3", "DeepseekV3Config", "DeepseekV3Attention"),
+    Block("Kimi Linear", "kimi_linear", "KimiLinearConfig", "KimiLinearAttention"),
+]
+
+
+def _source(block: Block) -> Any:
+    return importlib.import_module(f"transformers.models.{block.package}.modeling_{block.package}")
+
+
+def _build(block: Block, request: Request) -> tuple[Any, Any, torch.dtype]:
+    """The module, its config and its dtype."""
+    config = getattr(_source(block), block.config)(attn_implementation="sdpa")
+    if request.heads:
+        config.num_attention_heads = config.num_key_value_heads = config.linear_num_heads = request.heads
+        config.linear_num_key_heads = request.heads
+        config.linear_num_value_heads = request.value_heads or 2 * request.heads
+    with request.device:
+        module = getattr(_source(block), block.module)(config, 0)
+    for name, parameter in module.named_parameters():
+        if name.endswith("A_log"):
+            parameter.data.uniform_(1, 16).log_()
+        elif name.endswith("dt_bias"):
+            parameter.data.uniform_(-7, -2)  # time steps of 0.001 to 0.1, as these models start with
+    dtype = torch.bfloat16 if request.device.type == "cuda" else torch.float32
+    if block.pins:
+        pins.select(block.pins)
+    return module.to(dtype), config, dtype
+
+
+def _new_cache(config: Any = None) -> Any:
+    return importlib.import_module("transformers").DynamicCache(config=config)
+
+
+def _bind(module: nn.Module, name: str) -> None:
+    for part in module.modules():
+        for target in part, *getattr(part, "_kernel_funcs", {}).values():
+            vars(target).pop("forward", None)
+            if name == "upstream" and (forward := upstream().get(getattr(target, "kernel_layer_name", ""))):
+                target.forward = MethodType(forward, target)
+    if name == "ours":
+        fla_bundle.kernelize(module)
+
+
+def _trial(module: nn.Module, step: Callable[[Any, torch.dtype], Any], with_upstream: bool = True) -> Trial:
+    """`step(module, dtype)` is timed. The reference is transformers' code on a float32 copy of the module."""
+    weight, bound = next(module.parameters()), [""]
+
+    def run(name: str) -> Any:
+        if bound[0] != name:
+            _bind(module, name)
+            bound[0] = name
+        return step(module, weight.dtype)
+
+    @functools.cache
+    def expected() -> Any:
+        _bind(module, "transformers")  # older releases of `kernels` share the hooks with the copy
+        bound[0] = ""
+        return step(copy.deepcopy(module).float(), torch.float32)
+
+    names = ["ours", *(["upstream"] if with_upstream and weight.is_cuda else []), "transformers"]
+    contenders: dict[str, Any] = {name: functools.partial(run, name) for name in names}
+    return Trial(contenders, lambda result: worst_error(result, expected()), tolerance=TOLERANCE)
+
+
+def _prefill(block: Block, request: Request, batch: int, tokens: int) -> Trial:
+    module, config, dtype = _build(block, request)
+    hidden = torch.randn(batch, tokens, config.hidden_size, device=request.device, dtype=dtype)
+
+    @torch.no_grad()
+    def step(module: Any, dtype: torch.dtype) -> tuple[Tensor, ...]:
+        cache = _new_cache(config)
+        return module(hidden.to(dtype), cache), cache.layers[0].recurrent_states[0]
+
+    return _trial(module.eval(), step)
+
+
+def _train(block: Block, request: Request, batch: int, tokens: int) -> Trial:
+    module, config, dtype = _build(block, request)
+    hidden, cotangent = torch.randn(2, batch, tokens, config.hidden_size, device=request.device, dtype=dtype)
+
+    def step(module: Any, dtype: torch.dtype) -> tuple[Tensor, ...]:
+        x = hidden.to(dtype).detach().requires_grad_()
+        output = module(x)
+        gradients = torch.autograd.grad(output, [x, *module.parameters()], cotangent.to(dtype))
+        return output.detach(), *(gradient for gradient in gradients if gradient.ndim in (2, 3))
+
+    return _trial(module.train(), step)
+
+
+def _decode(block: Block, request: Request, batch: int) -> Trial:
+    module, config, dtype = _build(block, request)
+    prompt, hidden = torch.randn(batch, 9, config.hidden_size, device=request.device, dtype=dtype).split(8, 1)
+    hidden, start = hidden.contiguous(), _new_cache(config)
+    _bind(module.eval(), "transformers")
+    with torch.no_grad():
+        module(prompt, start)
+    timed, exact = copy.deepcopy(start), copy.deepcopy(start)
+    exact.layers[0].conv_states[0] = exact.layers[0].conv_states[0].float()
+
+    def states(cache: Any) -> tuple[Tensor, ...]:
+        return cache.layers[0].conv_states[0], cache.layers[0].recurrent_states[0]
+
+    @torch.no_grad()
+    def step(runner: Any, dtype: torch.dtype) -> tuple[Tensor, ...]:
+        cache = timed if runner is module else exact
+        return runner(hidden.to(dtype), cache), *states(cache)
+
+    trial = _trial(module, step)
+    trial.reset = lambda: [state.copy_(first) for state, first in zip(states(timed), states(start), strict=True)]
+    return trial
+
+
+def _latent(block: Block, request: Request, batch: int, context: int) -> Trial:
+    module, config, dtype = _build(block, request)
+    hidden = torch.randn(batch, 1, config.hidden_size, device=request.device, dtype=dtype)
+    past = [
+        hidden.new_empty(batch, 1, context - 1, size).normal_()
+        for size in (module.kv_lora_rank, module.qk_rope_head_dim)
+    ]
+    rotation = []
+    if rotary := getattr(_source(block), "DeepseekV3RotaryEmbedding", None):
+        positions = torch.full((batch, 1), context - 1, device=request.device)
+        rotation = [rotary(config).to(request.device)(hidden, positions)]
+    cache = _new_cache()
+    cache.update(past[0], past[1], 0)
+
+    @torch.no_grad()
+    def step(module: Any, dtype: torch.dtype) -> tuple[Tensor, ...]:
+        cache.layers[0].keys, cache.layers[0].values = (tensor.to(dtype) for tensor in past)
+        return (module(hidden.to(dtype), *rotation, None, cache)[0],)
+
+    return _trial(module.eval(), step, with_upstream=False)
+
+
+def cases(request: Request) -> Iterator[Case]:
+    if not importlib.util.find_spec("transformers"):
+        return
+    batch, tokens, context = request.batch or 1, request.length or 8192, request.length or 32768
+    steps: list[tuple[int, str, Clock]] = [(batch, "eager", "host"), (request.batch or 64, "graph", "graph")]
+    for block in LINEAR:
+        for op, setup in ("block-prefill", _prefill), ("block-train", _train):
+            yield Case(op, f"{block.label} {batch}×{tokens}", functools.partial(setup, block, request, batch, tokens))
+        for size, label, clock in steps:
+            decode = functools.partial(_decode, block, request, size)
+            yield Case("block-decode", f"{block.label}, batch {size}, {label}", decode, clock=clock)
+    for block in LATENT:
+        latent = functools.partial(_latent, block, request, batch, context)
+        yield Case("block-mla", f"{block.label} {batch}×{context}", latent, baseline="transformers")

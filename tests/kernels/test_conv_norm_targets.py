@@ -1,0 +1,37 @@
+"""The convolution and the norm compile for every target, without spills, and for no new length."""
+
+import pytest
+import torch
+from support.targets import NEWEST_TRITON, TARGETS, compile_elsewhere, hardware_of
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def model_launches(hardware, lengths):
+    from fla_bundle.native.conv import kernels as conv
+    from fla_bundle.native.norm import kernels as norm
+
+    for tokens in lengths:
+        x, weight = meta(1, tokens, 8192).mT, meta(8192, 4)
+        packed_after_a_rank = meta(8192), meta(1, 8192, 3), meta(1, tokens, dtype=torch.int32)
+        conv.forward(hardware, x, weight, *packed_after_a_rank, "silu", 1)
+        conv.backward(hardware, x, x, weight, *packed_after_a_rank, "silu", 1)
+        conv.update(x[:, :, :1], meta(1, 8192, 4), weight, None, "silu")
+        rows = meta(tokens, 128)
+        norm.forward(rows, rows, meta(128), None, "silu", 1e-6)
+        norm.backward(hardware, rows, rows, rows, meta(128), None, "sigmoid", 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("arch", "newest"), [*((arch, False) for arch in TARGETS), ("sm90", True), ("gfx950", True)], ids=str
+)
+def test_each_kernel_compiles_once_and_fits(arch, newest):
+    if newest and not NEWEST_TRITON.is_dir():
+        pytest.skip("the newest Triton is not installed")
+    kernels = compile_elsewhere(arch, model_launches, [8192, 1, 77], newest_triton=newest)
+    assert len(kernels) == 5, [kernel.name for kernel in kernels]
+    for kernel in kernels:
+        assert kernel.spilled == 0, kernel.name
+        assert kernel.shared <= hardware_of(arch).shared_bytes, kernel.name

@@ -1,0 +1,152 @@
+"""The MLA layers against transformers' own attention, which expands the cache."""
+
+import pytest
+import torch
+import transformers
+from support.layer_ops import DEVICE, relative_error
+from support.models import BOUND, HIDDEN, LATENT, build, cache_keyword, switched, tokens, without_interpreter
+
+
+@pytest.fixture(autouse=True)
+def _quick_inference():
+    with torch.no_grad(), without_interpreter():
+        yield
+
+
+def attention_of(model):
+    return model.model.layers[-1].self_attn
+
+
+def continuation(model, steps, mask=None, cache=None, **kwargs):
+    """The logits of the `steps` that follow a prefill of 12 tokens."""
+    ids, logits = tokens(2, 12 + sum(steps)), []
+    cache = transformers.DynamicCache(config=model.config) if cache is None else cache
+    seen = 0
+    for piece in ids.split([12, *steps], 1):
+        seen += piece.shape[1]
+        visible = None if mask is None else mask[:, :seen]
+        logits.append(model(piece, attention_mask=visible, past_key_values=cache, use_cache=True, **kwargs).logits)
+    return torch.cat(logits[1:], 1)
+
+
+def ragged_mask():
+    mask = torch.ones(2, 32, dtype=torch.long, device=DEVICE)
+    mask[0, :5] = mask[1, 3] = mask[1, 7:10] = 0
+    return mask
+
+
+@pytest.mark.parametrize("name", LATENT)
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("masked", [False, True])
+def test_decoding_never_expands_the_cache(name, attention, masked, monkeypatch):
+    model, mask, steps = build(name, attention), ragged_mask() if masked else None, [1, 1, 4, 1]
+    expected = continuation(model, steps, mask)
+    module, expanded = attention_of(model), []
+    expand = module.expand_kv
+    monkeypatch.setattr(module, "expand_kv", lambda *kv: expanded.append(kv[0].shape[2]) or expand(*kv))
+    with switched(model):
+        assert relative_error(continuation(model, steps, mask), expected) < BOUND
+    assert expanded == [12]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"rope_interleave": False},
+        {"q_lora_rank": None, "attention_bias": True},
+        {"rope_parameters": {"rope_type": "yarn", "factor": 4.0, "mscale": 0.7, "mscale_all_dim": 1.0}},
+    ],
+    ids=["halves", "plain queries", "yarn"],
+)
+def test_deepseeks_variants(changes, calls):
+    model = build("deepseek_v3", **changes)
+    expected = continuation(model, [1, 1])
+    with switched(model):
+        assert relative_error(continuation(model, [1, 1]), expected) < BOUND
+    assert calls["mla_decode_fwd"] == 4
+
+
+def test_a_static_caches_free_slots_are_not_read(calls):
+    model = build("deepseek_v3")
+    expected = continuation(model, [1, 2], ragged_mask())
+    with switched(model):
+        got = continuation(model, [1, 2], ragged_mask(), transformers.StaticCache(model.config, max_cache_len=40))
+    assert relative_error(got, expected) < BOUND
+    assert calls["mla_decode_fwd"] == 4
+
+
+def test_beam_search_reorders_the_cache(calls):
+    model, ids = build("deepseek_v3"), tokens(1, 10)
+    expected = model.generate(ids, max_new_tokens=4, num_beams=3)
+    with switched(model):
+        assert torch.equal(model.generate(ids, max_new_tokens=4, num_beams=3), expected)
+    assert calls["mla_decode_fwd"] == 6
+
+
+def kimi_step(model, run, mask, dtype=torch.float32, context=9):
+    module, cache = attention_of(model), transformers.DynamicCache(config=model.config)
+    torch.manual_seed(2)
+    past = (
+        torch.randn(2, 1, context, size).to(DEVICE, dtype) for size in (module.kv_lora_rank, module.qk_rope_head_dim)
+    )
+    cache.update(*past, module.layer_idx)
+    return run(torch.randn(2, 1, HIDDEN).to(DEVICE, dtype), attention_mask=mask, **{cache_keyword(module): cache})[0]
+
+
+def test_flash_attentions_padding_mask_is_read():
+    model, mask = build("kimi_linear"), ragged_mask()[:, :10].bool()
+    expected = kimi_step(model, attention_of(model), mask[:, None, None])
+    with switched(model):
+        assert relative_error(kimi_step(model, attention_of(model), mask), expected) < BOUND
+
+
+def test_a_decode_step_compiles_as_one_graph():
+    model, mask = build("kimi_linear"), ragged_mask()[:, None, None, :10].bool()
+    expected = kimi_step(model, attention_of(model), mask)
+    with switched(model):
+        backend = "inductor" if DEVICE == "cuda" else "aot_eager"
+        compiled = torch.compile(attention_of(model), fullgraph=True, backend=backend)
+        attention_of(model).expand_kv = None
+        assert relative_error(kimi_step(model, compiled, mask), expected) < BOUND
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [32, 128])
+def test_real_sizes_in_bfloat16_without_waiting_for_the_gpu(heads):
+    sizes = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
+    model = build("kimi_linear", num_attention_heads=heads, num_key_value_heads=heads, **sizes).bfloat16().float()
+    mask = torch.rand(2, 1, 1, 1001, device=DEVICE) < 0.7
+    exact = kimi_step(model, attention_of(model), mask, context=1000)
+    theirs = kimi_step(model.bfloat16(), attention_of(model), mask, torch.bfloat16, 1000)
+
+    def without_waiting(*args, **kwargs):
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            return attention_of(model)(*args, **kwargs)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    with switched(model):
+        ours = kimi_step(model, without_waiting, mask, torch.bfloat16, 1000)
+    assert relative_error(ours, exact) < 1.25 * relative_error(theirs, exact)
+
+
+class Adapted(torch.nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+@pytest.mark.parametrize("change", ["adapter", "hook", "gradients", "attention weights"])
+def test_what_absorbing_would_lose_is_left_to_transformers(change, calls):
+    model = build("deepseek_v3", "eager", num_hidden_layers=1)
+    projection = attention_of(model).kv_b_proj
+    if change == "adapter":
+        projection.__class__ = Adapted
+    elif change == "hook":
+        projection.register_forward_hook(lambda module, inputs, output: 2 * output)
+    kwargs = {"output_attentions": True} if change == "attention weights" else {}
+    with torch.set_grad_enabled(change == "gradients"):
+        expected = continuation(model, [1], **kwargs)
+        with switched(model):
+            assert torch.equal(continuation(model, [1], **kwargs), expected)
+    assert not calls

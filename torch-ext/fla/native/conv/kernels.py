@@ -1,0 +1,364 @@
+"""Triton kernels of the causal convolution, and their launchers.
+
+    z_t = bias + Σ_j weight[:, j] · x_{t − (W − 1 − j) · dilation}        y_t = activation(z_t)
+
+A thread owns a few channels and walks along time, with the last SPAN = (W − 1) · dilation inputs in registers. So each
+input is loaded once, and the weight's gradient needs no sum across threads.
+
+x, dy: [B, D, T] with any strides, fastest with the channels contiguous, as they are in y and dx. weight: [D, W].
+bias: [D]. history: [B, D, SPAN], the inputs before token 0, which belong to its sequence. seq_idx: [B, T]; a sequence
+starts wherever it changes.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..activations import activate
+from ..hardware import Hardware
+from ..launch import launch
+from ..tensors import dense, empty_channels_last
+
+
+@triton.jit
+def _load_filter(weight, bias, o_d, m_d, W: tl.constexpr):
+    taps = ()
+    for j in tl.static_range(W):
+        taps = taps + (tl.load(weight + o_d * W + j, m_d, 0).to(tl.float32),)
+    if bias is not None:
+        b_bias = tl.load(bias + o_d, m_d, 0).to(tl.float32)
+    else:
+        b_bias = tl.zeros_like(taps[0])
+    return taps, b_bias
+
+
+@triton.jit
+def _load_rows(p_rows, stride, first, stop, m_d, ROWS: tl.constexpr):
+    """Several tokens at once, before any store, so that their loads are in flight together."""
+    rows = ()
+    for i in tl.static_range(ROWS):
+        rows = rows + (tl.load(p_rows + (first + i) * stride, m_d & (first + i < stop), 0),)
+    return rows
+
+
+@triton.jit
+def _load_ages(seq_idx, row, first, T, age, ROWS: tl.constexpr):
+    """How many tokens of its own sequence precede each of ROWS tokens, given `age` for the token before them."""
+    ages = ()
+    if seq_idx is not None:
+        p_ids = seq_idx + row * T
+        previous = tl.load(p_ids + tl.minimum(tl.maximum(first - 1, 0), T - 1))
+    for i in tl.static_range(ROWS):
+        if seq_idx is not None:
+            current = tl.load(p_ids + tl.minimum(tl.maximum(first + i, 0), T - 1))
+            age = tl.where(current == previous, age + 1, 0)
+            previous = current
+        ages = ages + (age,)
+    return ages
+
+
+@triton.jit
+def _load_past(p_x, stride_t, history, seq_idx, row, start, T, D, o_d, m_d, SPAN: tl.constexpr):
+    """The SPAN inputs before token `start`, oldest first, and the age of the last of them."""
+    past = ()
+    for i in tl.static_range(SPAN):
+        t = start - SPAN + i
+        b_x = tl.load(p_x + t * stride_t, m_d & (t >= 0), 0).to(tl.float32)
+        if history is not None:
+            b_x += tl.load(history + (row * D + o_d) * SPAN + SPAN + t, m_d & (t < 0), 0).to(tl.float32)
+        past = past + (b_x,)
+    return past, _load_ages(seq_idx, row, start - SPAN, T, tl.full((), SPAN, tl.int32), SPAN)[SPAN - 1]
+
+
+@triton.jit
+def _within_sequence(b_term, age, seq_idx, DISTANCE: tl.constexpr):
+    """A term that links a token to the one DISTANCE before it, or 0 if a sequence starts between them."""
+    if seq_idx is not None and DISTANCE > 0:
+        b_term = tl.where(age >= DISTANCE, b_term, 0.0)
+    return b_term
+
+
+@triton.jit
+def _convolve(window, taps, b_bias, age, seq_idx, W: tl.constexpr, DILATION: tl.constexpr):
+    """z of the last token of `window`, and the input under each tap."""
+    b_z, inputs = b_bias, ()
+    for j in tl.static_range(W):
+        inputs = inputs + (_within_sequence(window[j * DILATION], age, seq_idx, (W - 1 - j) * DILATION),)
+        b_z = tl.fma(taps[j], inputs[j], b_z)
+    return b_z, inputs
+
+
+@triton.jit
+def _locate(T, D, tile_tokens, BD: tl.constexpr):
+    """This program's tile (counted over the batch), batch row, first token and channels."""
+    blocks, tiles = tl.cdiv(D, BD), tl.cdiv(T, tile_tokens)
+    tile = tl.program_id(0) // blocks
+    o_d = tl.program_id(0) % blocks * BD + tl.arange(0, BD)
+    return tile.to(tl.int64), (tile // tiles).to(tl.int64), (tile % tiles).to(tl.int64) * tile_tokens, o_d
+
+
+@triton.jit
+def _channels_of(x, strides, row, o_d):
+    return x + row * strides[0] + o_d.to(tl.int64) * strides[1]
+
+
+@triton.jit(do_not_specialize=["T", "tile_tokens"])
+def conv_forward_kernel(
+    x,
+    weight,
+    bias,
+    history,
+    seq_idx,
+    y,
+    x_strides,
+    T,
+    D,
+    tile_tokens,
+    W: tl.constexpr,
+    DILATION: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    BD: tl.constexpr,
+    ROWS: tl.constexpr,
+):
+    """One program for each `tile_tokens` tokens of BD channels."""
+    SPAN: tl.constexpr = (W - 1) * DILATION
+    _, row, start, o_d = _locate(T, D, tile_tokens, BD)
+    m_d = o_d < D
+    stop = tl.minimum(start + tile_tokens, T)
+    p_x, p_y = _channels_of(x, x_strides, row, o_d), y + row * T * D + o_d
+    taps, b_bias = _load_filter(weight, bias, o_d, m_d, W)
+    past, age = _load_past(p_x, x_strides[2], history, seq_idx, row, start, T, D, o_d, m_d, SPAN)
+
+    for step in range(0, (stop - start).to(tl.int32), ROWS):
+        first = start + step
+        rows = _load_rows(p_x, x_strides[2], first, stop, m_d, ROWS)
+        ages = _load_ages(seq_idx, row, first, T, age, ROWS)
+        for i in tl.static_range(ROWS):
+            window = past + (rows[i].to(tl.float32),)
+            b_z = _convolve(window, taps, b_bias, ages[i], seq_idx, W, DILATION)[0]
+            tl.store(p_y + (first + i) * D, activate(b_z, ACTIVATION)[0], m_d & (first + i < stop))
+            past = window[1:]
+        age = ages[ROWS - 1]
+
+
+@triton.jit(do_not_specialize=["T", "tile_tokens"])
+def conv_backward_kernel(
+    x,
+    weight,
+    bias,
+    history,
+    seq_idx,
+    dy,
+    dx,
+    dhistory,
+    partials,
+    x_strides,
+    dy_strides,
+    T,
+    D,
+    tile_tokens,
+    W: tl.constexpr,
+    DILATION: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    BD: tl.constexpr,
+    ROWS: tl.constexpr,
+):
+    """Recomputes z, and spreads dz_t = dy_t · activation'(z_t) over the inputs under its taps.
+
+    A token's dx is complete SPAN tokens later, so a program reads that far past its tile. partials: [tiles, W + 1, D],
+    each tile's share of the gradients of the taps and the bias. They are summed afterwards: atomics would not repeat.
+    """
+    SPAN: tl.constexpr = (W - 1) * DILATION
+    tile, row, start, o_d = _locate(T, D, tile_tokens, BD)
+    m_d = o_d < D
+    stop = tl.minimum(start + tile_tokens, T)
+    reach = tl.minimum(stop + SPAN, T)
+    p_x, p_dy = _channels_of(x, x_strides, row, o_d), _channels_of(dy, dy_strides, row, o_d)
+    p_dx = dx + row * T * D + o_d
+    taps, b_bias = _load_filter(weight, bias, o_d, m_d, W)
+    past, age = _load_past(p_x, x_strides[2], history, seq_idx, row, start, T, D, o_d, m_d, SPAN)
+    b_zero = tl.zeros((BD,), tl.float32)
+    b_dbias, dtaps, pending = b_zero, (), ()
+    for _ in tl.static_range(W):
+        dtaps = dtaps + (b_zero,)
+    for _ in tl.static_range(SPAN):
+        pending = pending + (b_zero,)
+
+    for step in range(0, (stop - start).to(tl.int32) + SPAN, ROWS):
+        first = start + step
+        x_rows = _load_rows(p_x, x_strides[2], first, reach, m_d, ROWS)
+        dy_rows = _load_rows(p_dy, dy_strides[2], first, reach, m_d, ROWS)
+        ages = _load_ages(seq_idx, row, first, T, age, ROWS)
+        for i in tl.static_range(ROWS):
+            window = past + (x_rows[i].to(tl.float32),)
+            b_z, inputs = _convolve(window, taps, b_bias, ages[i], seq_idx, W, DILATION)
+            b_dz = dy_rows[i].to(tl.float32) * activate(b_z, ACTIVATION)[1]
+
+            b_own = tl.where(first + i < stop, b_dz, 0.0)
+            b_dbias += b_own
+            summed = ()
+            for j in tl.static_range(W):
+                summed = summed + (tl.fma(b_own, inputs[j], dtaps[j]),)
+
+            dwindow = ()
+            for j in tl.static_range(SPAN):
+                b_dx = pending[j]
+                if j % DILATION == 0:
+                    b_dx = tl.fma(taps[j // DILATION], _within_sequence(b_dz, ages[i], seq_idx, SPAN - j), b_dx)
+                dwindow = dwindow + (b_dx,)
+            t = first + i - SPAN
+            tl.store(p_dx + t * D, dwindow[0], m_d & (t >= start) & (t < stop))
+            if history is not None:
+                tl.store(dhistory + (row * SPAN + SPAN + t) * D + o_d, dwindow[0], m_d & (t < 0) & (start == 0))
+            past, dtaps, pending = window[1:], summed, dwindow[1:] + (taps[W - 1] * b_dz,)
+        age = ages[ROWS - 1]
+
+    p_partials = partials + tile * (W + 1) * D + o_d
+    for j in tl.static_range(W):
+        tl.store(p_partials + j * D, dtaps[j], m_d)
+    tl.store(p_partials + W * D, b_dbias, m_d)
+
+
+@triton.jit
+def _load_joined(p_state, state_stride_l, p_x, x_stride_t, o_i, mask, L: tl.constexpr):
+    """Columns `o_i` of the state followed by the new inputs."""
+    b_old = tl.load(p_state + o_i * state_stride_l, mask & (o_i < L), 0)
+    b_new = tl.load(p_x + (o_i - L) * x_stride_t, mask & (o_i >= L), 0)
+    return tl.where(o_i < L, b_old.to(tl.float32), b_new.to(tl.float32))
+
+
+@triton.jit(do_not_specialize=["T"])
+def conv_update_kernel(
+    x,
+    state,
+    weight,
+    bias,
+    y,
+    x_strides,
+    state_strides,
+    T,
+    D,
+    L: tl.constexpr,
+    W: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    BD: tl.constexpr,
+    BL: tl.constexpr,
+):
+    """Decoding: a few tokens after `state` [B, D, L], the last L inputs, which moves on in place. Any strides."""
+    blocks = tl.cdiv(D, BD)
+    row = (tl.program_id(0) // blocks).to(tl.int64)
+    o_d = (tl.program_id(0) % blocks * BD + tl.arange(0, BD)).to(tl.int64)
+    o_l = tl.arange(0, BL)[None, :].to(tl.int64)
+    m_d = o_d < D
+    m_taps, m_state = m_d[:, None] & (o_l < W), m_d[:, None] & (o_l < L)
+    p_x = x + row * x_strides[0] + o_d[:, None] * x_strides[1]
+    p_state = state + row * state_strides[0] + o_d[:, None] * state_strides[1]
+    b_weight = tl.load(weight + o_d[:, None] * W + o_l, m_taps, 0).to(tl.float32)
+    b_state = _load_joined(p_state, state_strides[2], p_x, x_strides[2], o_l + T, m_state, L)
+
+    for t in range(T):
+        b_window = _load_joined(p_state, state_strides[2], p_x, x_strides[2], o_l + (L - W + 1) + t, m_taps, L)
+        b_z = tl.sum(b_weight * b_window, 1)
+        if bias is not None:
+            b_z += tl.load(bias + o_d, m_d, 0).to(tl.float32)
+        tl.store(y + (row * T + t) * D + o_d, activate(b_z, ACTIVATION)[0], m_d)
+
+    tl.debug_barrier()  # the thread that stores a column need not be the one that read it
+    tl.store(p_state + o_l * state_strides[2], b_state, m_state)
+
+
+class Tiling(NamedTuple):
+    warps: int
+    thread_channels: int
+    rows: int  # tokens loaded at once
+    most_tokens: int  # in a tile
+
+
+FORWARD = Tiling(warps=2, thread_channels=4, rows=8, most_tokens=64)
+BACKWARD = Tiling(warps=2, thread_channels=4, rows=4, most_tokens=128)
+UPDATE_CHANNELS = 128
+
+
+def _plan(
+    hardware: Hardware, tiling: Tiling, x: Tensor, width: int, dilation: int, activation: str
+) -> tuple[int, int, int, dict[str, int | str]]:
+    """Tiles in the batch, programs for each tile, tokens in a tile, and the kernel's constants."""
+    batch, channels, tokens = x.shape
+    lanes = 64 if hardware.kind == "rocm" else 32
+    long_window = (width - 1) * dilation > 4  # it would not fit in registers with as many channels
+    block = tiling.warps * lanes * (2 if long_window else tiling.thread_channels)
+    blocks = -(-channels // block)
+    tile_tokens = tiling.most_tokens
+    while tile_tokens > 16 and batch * tokens * blocks < 4 * hardware.processors * tile_tokens:
+        tile_tokens //= 2
+    constants = {"W": width, "DILATION": dilation, "ACTIVATION": activation, "BD": block, "ROWS": tiling.rows}
+    return batch * -(-tokens // tile_tokens), blocks, tile_tokens, {**constants, "num_warps": tiling.warps}
+
+
+def forward(
+    hardware: Hardware,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    history: Tensor | None,
+    seq_idx: Tensor | None,
+    activation: str,
+    dilation: int,
+) -> Tensor:
+    y = empty_channels_last(x)
+    tiles, blocks, tile_tokens, constants = _plan(hardware, FORWARD, x, weight.shape[1], dilation, activation)
+    tensors = x, *dense(weight, bias, history, seq_idx), y
+    sizes = x.stride(), x.shape[2], x.shape[1], tile_tokens
+    launch(conv_forward_kernel, x.device, (tiles * blocks,), *tensors, *sizes, **constants)
+    return y
+
+
+def backward(
+    hardware: Hardware,
+    dy: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    history: Tensor | None,
+    seq_idx: Tensor | None,
+    activation: str,
+    dilation: int,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """dx; the taps' and the bias's gradients as [W + 1, D]; and the history's as [B, SPAN or 0, D]."""
+    dx = empty_channels_last(x)
+    batch, channels, tokens = x.shape
+    tiles, blocks, tile_tokens, constants = _plan(hardware, BACKWARD, x, weight.shape[1], dilation, activation)
+    partials = x.new_empty(tiles, weight.shape[1] + 1, channels, dtype=torch.float32)
+    dhistory = partials.new_zeros(batch, 0 if history is None else history.shape[2], channels)
+    tensors = x, *dense(weight, bias, history, seq_idx), dy, dx, None if history is None else dhistory, partials
+    sizes = x.stride(), dy.stride(), tokens, channels, tile_tokens
+    launch(conv_backward_kernel, x.device, (tiles * blocks,), *tensors, *sizes, **constants)
+    return dx, partials.sum(0), dhistory
+
+
+def update(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+    batch, channels, tokens = x.shape
+    length, width = state.shape[2], weight.shape[1]
+    y = empty_channels_last(x)
+    launch(
+        conv_update_kernel,
+        x.device,
+        (batch * -(-channels // UPDATE_CHANNELS),),
+        x,
+        state,
+        *dense(weight, bias),
+        y,
+        x.stride(),
+        state.stride(),
+        tokens,
+        channels,
+        L=length,
+        W=width,
+        ACTIVATION=activation,
+        BD=UPDATE_CHANNELS,
+        BL=1 << (max(length, width) - 1).bit_length(),
+    )
+    return y

@@ -1,0 +1,1 @@
+"""The gated RMS norm behind a linear-attention layer."""

@@ -1,0 +1,156 @@
+"""Triton kernels of the gated RMS norm, and their launchers.
+
+    n = x / sqrt(mean(x²) + eps)        y = (n · weight + bias) · activation(g)
+
+x, g, y and their gradients: [N, D], channels contiguous. weight, bias: [D].
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..activations import activate
+from ..hardware import Hardware
+from ..launch import launch
+from ..tensors import dense
+
+
+@triton.jit
+def _load_tile(p, stride, o_n, o_d, mask):
+    return tl.load(p + o_n * stride + o_d, mask, 0).to(tl.float32)
+
+
+@triton.jit
+def _normalise(b_x, b_weight, bias, o_d, eps, D: tl.constexpr):
+    """1 / rms, n, and n · weight + bias."""
+    b_scale = tl.rsqrt(tl.sum(b_x * b_x, 1, keep_dims=True) * (1 / D) + eps)
+    b_normed = b_x * b_scale
+    b_affine = b_normed * b_weight
+    if bias is not None:
+        b_affine += tl.load(bias + o_d, o_d < D, 0).to(tl.float32)
+    return b_scale, b_normed, b_affine
+
+
+@triton.jit(do_not_specialize=["N"])
+def norm_forward_kernel(
+    x,
+    g,
+    weight,
+    bias,
+    y,
+    x_stride,
+    g_stride,
+    N,
+    eps,
+    D: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    BN: tl.constexpr,
+    BD: tl.constexpr,
+):
+    """One program for each BN rows."""
+    o_n = tl.program_id(0).to(tl.int64) * BN + tl.arange(0, BN)[:, None]
+    o_d = tl.arange(0, BD)[None, :]
+    mask = (o_n < N) & (o_d < D)
+    b_x, b_g = _load_tile(x, x_stride, o_n, o_d, mask), _load_tile(g, g_stride, o_n, o_d, mask)
+    b_weight = tl.load(weight + o_d, o_d < D, 0).to(tl.float32)
+    b_affine = _normalise(b_x, b_weight, bias, o_d, eps, D)[2]
+    tl.store(y + o_n * D + o_d, b_affine * activate(b_g, ACTIVATION)[0], mask)
+
+
+@triton.jit(do_not_specialize=["N"])
+def norm_backward_kernel(
+    x,
+    g,
+    weight,
+    bias,
+    dy,
+    dx,
+    dg,
+    partials,
+    x_stride,
+    g_stride,
+    dy_stride,
+    N,
+    eps,
+    D: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    BN: tl.constexpr,
+    BD: tl.constexpr,
+):
+    """The programs take turns at tiles of BN rows.
+
+    partials: [programs, 1 or 2, D], each one's share of the gradients of the weight and, if there is one, the bias.
+    """
+    o_d = tl.arange(0, BD)[None, :]
+    b_weight = tl.load(weight + o_d, o_d < D, 0).to(tl.float32)
+    b_dweight, b_dbias = tl.zeros((BN, BD), tl.float32), tl.zeros((BN, BD), tl.float32)
+    for tile in range(tl.program_id(0), tl.cdiv(N, BN), tl.num_programs(0)):
+        o_n = tl.full((1, 1), BN, tl.int64) * tile + tl.arange(0, BN)[:, None]
+        mask = (o_n < N) & (o_d < D)
+        b_x, b_g = _load_tile(x, x_stride, o_n, o_d, mask), _load_tile(g, g_stride, o_n, o_d, mask)
+        b_dy = _load_tile(dy, dy_stride, o_n, o_d, mask)
+        # With eps = 0, the zeros that stand for rows past the end would put NaN in the sums.
+        b_scale, b_normed, b_affine = _normalise(b_x, b_weight, bias, o_d, tl.where(o_n < N, eps, 1.0), D)
+        b_gate, b_slope = activate(b_g, ACTIVATION)
+        tl.store(dg + o_n * D + o_d, b_dy * b_affine * b_slope, mask)
+        b_daffine = b_dy * b_gate
+        b_dweight += b_daffine * b_normed
+        b_dbias += b_daffine
+        b_dnormed = b_daffine * b_weight
+        b_along = tl.sum(b_dnormed * b_normed, 1, keep_dims=True) * (1 / D)
+        tl.store(dx + o_n * D + o_d, (b_dnormed - b_normed * b_along) * b_scale, mask)
+
+    p_partials = partials + tl.program_id(0) * (D if bias is None else 2 * D) + o_d
+    tl.store(p_partials, tl.sum(b_dweight, 0, keep_dims=True), o_d < D)
+    if bias is not None:
+        tl.store(p_partials + D, tl.sum(b_dbias, 0, keep_dims=True), o_d < D)
+
+
+FORWARD_TILE = 2048  # elements
+BACKWARD_TILE = 1024
+BACKWARD_PROGRAMS = 8  # for each processor
+
+
+def _plan(x: Tensor, tile: int, activation: str) -> tuple[int, dict[str, int | str]]:
+    """The number of tiles, and the kernel's constants."""
+    rows, channels = x.shape
+    block = 1 << (channels - 1).bit_length()
+    tile_rows = max(1, tile // block)
+    warps = 4 if block <= 2048 else 8
+    constants = {"D": channels, "ACTIVATION": activation, "BN": tile_rows, "BD": block}
+    return -(-rows // tile_rows), {**constants, "num_warps": warps}
+
+
+def _dense_rows(x: Tensor) -> Tensor:
+    return x if x.stride(1) == 1 else x.contiguous()
+
+
+def forward(x: Tensor, g: Tensor, weight: Tensor, bias: Tensor | None, activation: str, eps: float) -> Tensor:
+    x, g, y = _dense_rows(x), _dense_rows(g), x.new_empty(x.shape)
+    tiles, constants = _plan(x, FORWARD_TILE, activation)
+    sizes = x.stride(0), g.stride(0), x.shape[0]
+    launch(norm_forward_kernel, x.device, (tiles,), x, g, *dense(weight, bias), y, *sizes, eps, **constants)
+    return y
+
+
+def backward(
+    hardware: Hardware,
+    dy: Tensor,
+    x: Tensor,
+    g: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str,
+    eps: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """dx, dg, and the gradients of the weight and any bias as [1 or 2, D]."""
+    x, g, dy = _dense_rows(x), _dense_rows(g), _dense_rows(dy)
+    dx, dg = x.new_empty(x.shape), g.new_empty(g.shape)
+    tiles, constants = _plan(x, BACKWARD_TILE, activation)
+    programs = min(tiles, BACKWARD_PROGRAMS * hardware.processors)
+    partials = x.new_empty(programs, 1 if bias is None else 2, x.shape[1], dtype=torch.float32)
+    tensors = x, g, *dense(weight, bias), dy, dx, dg, partials
+    sizes = x.stride(0), g.stride(0), dy.stride(0), x.shape[0]
+    launch(norm_backward_kernel, x.device, (programs,), *tensors, *sizes, eps, **constants)
+    return dx, dg, partials.sum(0)
