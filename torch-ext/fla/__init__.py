@@ -14,8 +14,10 @@ from .native.delta_rule.cp_context import build_cp_context
 from .native.mla.api import mla_decode_fwd
 from .native.models.switch import kernelize
 from .native.norm.api import rms_norm_gated
+from .native.vendored import attribute as __getattr__  # noqa: F401
 
 __all__ = [
+    "__version__",
     "build_cp_context",
     "causal_conv1d_fn",
     "causal_conv1d_update",
@@ -28,5 +30,7 @@ __all__ = [
     "kernelize",
     "layers",
     "mla_decode_fwd",
+    "modules",
+    "ops",
     "rms_norm_gated",
 ]

@@ -1,4 +1,4 @@
-"""The namespace of this copy's custom ops. A build replaces this file with one that names the build."""
+"""The namespace of this copy's custom ops: its module name, which `kernels` takes from the id of the build."""
 
 import re
 

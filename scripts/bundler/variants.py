@@ -1,0 +1,73 @@
+"""The build: one folder a backend, each with the package and what `kernels` needs to load it."""
+
+import base64
+import hashlib
+from pathlib import Path
+
+from .api.model import Api
+from .command import Failure
+from .files import Tree, json_bytes, read_bytes, sha256, top_entries
+from .manifest import BACKENDS, Manifest
+from .project import Project
+from .source import parse, python_files
+from .swap import swap
+from .vendor.record import read_package, read_record
+
+
+def bundle_files(project: Project) -> Tree:
+    """What every copy of the bundle holds, however it is installed."""
+    tree = read_package(project.package)
+    record = read_record(project.package)
+    for path, data in python_files(tree).items():
+        if record and path not in record.files:  # the sync has parsed the others
+            parse(str(project.package / path), data)
+    return tree | {"LICENSE": read_bytes(project.root / "LICENSE")}
+
+
+def _symbols(api: Api) -> bytes:
+    """What `kernels describe-api` prints."""
+    layers = [name.split(".")[1] for name, entry in api.items() if name.startswith("layers.") and entry.kind == "class"]
+
+    def flags(layer: str) -> dict[str, bool | None]:
+        entries = {flag: api.get(f"layers.{layer}.{flag}") for flag in ("has_backward", "can_torch_compile")}
+        return {flag: entry.value == "True" if entry else None for flag, entry in entries.items()}
+
+    return json_bytes(
+        {
+            "schema_version": 1,
+            "functions": [{"name": name} for name, e in api.items() if e.kind == "function" and "." not in name],
+            "layers": [{"name": layer, "attributes": flags(layer)} for layer in layers],
+        }
+    )
+
+
+def variants(files: Tree, manifest: Manifest, api: Api) -> Tree:
+    files = dict(sorted((files | {"symbols.json": _symbols(api)}).items()))
+    digests = {path: base64.b64encode(hashlib.sha256(data).digest()).decode() for path, data in files.items()}
+    # `kernels` imports a variant under its id, which also names its custom ops: other contents need another id.
+    fingerprint = sha256(json_bytes([manifest.version, digests]))[:12]
+    built: Tree = {}
+    for backend in manifest.backends:
+        metadata = {
+            "name": manifest.name,
+            "id": f"_{manifest.name.replace('-', '_')}_{backend}_{fingerprint}",
+            "version": manifest.version,
+            "license": manifest.license,
+            "python-depends": list(manifest.python_depends),
+            "backend": {"type": backend},
+            "digest": {"algorithm": "sha256", "files": digests},
+        }
+        variant = files | {"metadata.json": json_bytes(metadata)}
+        built |= {f"torch-{backend}/{path}": data for path, data in variant.items()}
+    return built
+
+
+def write_variants(out: Path, built: Tree, project: Project) -> None:
+    if out.resolve().is_relative_to(project.package.resolve()):
+        raise Failure(f"--out {out} lies inside the package, which would then hold its own build")
+    every = [f"torch-{backend}" for backend in BACKENDS]
+    ours = [name for name in every if (out / name / "metadata.json").is_file()]
+    for name in top_entries(built):
+        if name not in ours and (out / name).exists() and (not (out / name).is_dir() or any((out / name).iterdir())):
+            raise Failure(f"{out / name} exists and is not a build (it has no metadata.json); move it away")
+    swap(out, built, outgoing=ours)
