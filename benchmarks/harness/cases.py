@@ -38,6 +38,7 @@ class Trial:
     error: Callable[[Any], float]  # of a contender's result, against a reference; compute that on first use
     floor_bytes: int | None = None  # the least that must be read and written
     tolerance: float = 8e-3
+    calls: int = 1  # that each contender makes; times and `floor_bytes` are for one
     reset: Callable[[], object] = lambda: None  # restores what a call changes in place, before it is checked
 
 

@@ -81,5 +81,7 @@ def measure(trial: Trial, name: str, clock: Clock, device: torch.device) -> dict
     figures.update(_verdict(trial, result))
     del result
     if clock == "host":
-        return {"ms": statistics.median(_host_ms(run, device, HOST_CALLS) for _ in range(9)), **figures}
-    return {"ms": _device_ms(run, device), **figures}
+        ms = statistics.median(_host_ms(run, device, HOST_CALLS) for _ in range(9))
+    else:
+        ms = _device_ms(run, device)
+    return {"ms": ms / trial.calls, **figures}

@@ -1,7 +1,7 @@
 """One decode step of GDN and KDA, with a float32 state."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,7 @@ OPS = {
     "decode-pool": "Decode step on a pool of states, in a CUDA graph (upstream with a gather and a scatter)",
     "decode-host": "Decode step, host time of an eager call",
 }
+LAYERS = 8
 GDN, KDA = Shape(False, 64, 1, 16, 32), Shape(True, 64, 1, 64, 64)
 
 
@@ -40,6 +41,18 @@ def _step(request: Request, shape: Shape, v_first: bool = False) -> Trial:
         for name, module in modules.items()
     }
     return Trial(contenders, lambda result: worst_error(result, recurrence(**x)), moved)
+
+
+def _layers(one: Callable[[], Trial]) -> Trial:
+    """A step of several layers, each with its own tensors. Alone in a graph, a step is hidden by the graph's launch."""
+    trials = [one() for _ in range(LAYERS)]
+    return Trial(
+        {name: lambda name=name: [trial.contenders[name]() for trial in trials] for name in trials[0].contenders},
+        lambda results: float(torch.tensor([t.error(r) for t, r in zip(trials, results, strict=True)]).max()),
+        trials[0].floor_bytes,
+        calls=LAYERS,
+        reset=lambda: [trial.reset() for trial in trials],
+    )
 
 
 def _host(request: Request, shape: Shape) -> Trial:
@@ -75,14 +88,16 @@ def _label(shape: Shape) -> str:
 
 
 def cases(request: Request) -> Iterator[Case]:
+    def layers(make: Callable[..., Trial], *args: Any) -> Callable[[], Trial]:
+        return lambda: _layers(lambda: make(request, *args))
+
     for standard in (GDN, KDA):
         shape = standard.asked(replace(request, length=None))
         others = [] if request.custom else [replace(shape, batch=1), replace(shape, batch=8), replace(shape, length=4)]
         for each in (shape, *others):
-            step = functools.partial(_step, request, each)
-            yield Case("decode", _label(each), step, clock="graph", headline=each == standard)
-        yield Case("decode", _label(shape) + ", V first", functools.partial(_step, request, shape, True), clock="graph")
-        yield Case("decode-pool", _label(shape), functools.partial(_pool, request, shape), clock="graph")
+            yield Case("decode", _label(each), layers(_step, each), clock="graph", headline=each == standard)
+        yield Case("decode", _label(shape) + ", V first", layers(_step, shape, True), clock="graph")
+        yield Case("decode-pool", _label(shape), layers(_pool, shape), clock="graph")
         single = replace(shape, batch=request.batch or 1)
         host = functools.partial(_host, request, single)
         yield Case("decode-host", _label(single), host, clock="host", headline=not request.custom)

@@ -8,6 +8,7 @@ from torch import Tensor
 from ..eager import needs_grad
 from ..hardware import triton_unsupported
 from .call import Call, Inputs, Result
+from .chunk import support
 
 MAX_DECODE_KEY_SIZE = 512
 
@@ -15,11 +16,6 @@ MAX_DECODE_KEY_SIZE = 512
 def unsupported(call: Call) -> str | None:
     x = call.x
     if not call.recurrent:
-        try:  # TEMPORARY
-            from .chunk import support
-        except ImportError:
-            return "has no chunk kernels yet"
-
         return support.unsupported(x, call.options, call.hardware)
     if x.k.shape[3] > MAX_DECODE_KEY_SIZE:
         return f"needs K of at most {MAX_DECODE_KEY_SIZE}, got {x.k.shape[3]}"
