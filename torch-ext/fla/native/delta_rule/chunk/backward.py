@@ -24,13 +24,13 @@ def backward(x: Inputs, options: Options, hardware: Hardware, d_o: Tensor, d_fin
         d_start = split.segment_starts(call, split.summaries(call, d_o), maps, d_start)
 
     rows = plan.chunks * heads.HV * heads.VP
-    states, writes = d_o.new_empty(rows, heads.BK), d_o.new_empty(rows, CHUNK)
-    run_scan(call, call.x.v, start, states=states, writes=writes)
-    d_states, r = torch.empty_like(states), d_o.new_empty(d_o.shape)
+    states, errors = d_o.new_empty(rows, heads.BK), d_o.new_empty(rows, CHUNK)
+    run_scan(call, call.x.v, start, states=states, errors=errors)
+    d_states, d_v = torch.empty_like(states), d_o.new_empty(d_o.shape)
     d_initial = None if x.initial_state is None else call.empty_states(plan.sequences)
-    run_scan(call, d_o, d_start, end=d_initial, out=r, states=d_states, reverse=True)
+    run_scan(call, d_o, d_start, end=d_initial, out=d_v, states=d_states, reverse=True)
 
-    grads = input_gradients(call, float(options.scale), Scanned(d_o, r, writes, states, d_states))
+    grads = input_gradients(call, float(options.scale), Scanned(d_o, d_v, errors, states, d_states))
     clear_padding(plan, call.x.cu_seqlens, *grads[:5])
     return Inputs(*grads[:5], *map(_like, (grads.A_log, grads.dt_bias, d_initial), x[5:8]))
 

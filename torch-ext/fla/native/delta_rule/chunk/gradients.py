@@ -1,12 +1,12 @@
 """The inputs' gradients, for all chunks at once, from what the two scans left.
 
-With U the writes, R the gradient of X, and S and dS the state before a chunk and the gradient of the one after it:
+With S the state before a chunk and dS the gradient of the one after it:
 
-    d(q exp(G)) = dO S^T      d(k exp(G)) = -beta R S^T      d(k exp(G_last - G)) = U dS^T
-    dP = dO U^T               dA = -beta R U^T               dV = beta R
+    d(q exp(G)) = dO S^T      d(k exp(G)) = -dV S^T      d(beta k exp(G_last - G)) = Z dS^T
+    d(P beta) = dO Z^T        d(A beta) = -dV Z^T
 
-One program serves a chunk of one qk head and sums over its value heads. It holds gradients as [K, 64], so that its
-warps divide the key channels between them.
+A key both reads the state and writes to it, and beta scales only the writing. So beta's gradient is the key times its
+gradient as a writer, taken before that is multiplied by beta.
 """
 
 from typing import NamedTuple
@@ -24,169 +24,217 @@ from .scan import Prepared
 from .steps import GATE_FLOOR, activate_gate, anchor_at, dot, gates_between, load_raw_gate, pairs_at
 from .tokens import load_scalars, load_tile, store_scalars, store_tile, strided
 
+_KB = tl.constexpr(64)  # key channels taken at a time
+
 
 class Scanned(NamedTuple):
     d_o: torch.Tensor
-    r: torch.Tensor  # becomes dV
-    writes: torch.Tensor
+    d_v: torch.Tensor
+    errors: torch.Tensor
     states: torch.Tensor
     d_states: torch.Tensor
 
 
 @triton.jit
-def _value_block(Values, at, hv, record, row, beta, BV: tl.constexpr, HEADS: tl.constexpr):
-    """dO^T, R^T and U^T as [BV, 64], S^T and dS^T as [BV, BK], and R . V for each token. Overwrites R with dV."""
-    V, DO, R, Writes, States, DStates = Values
-    do = load_tile(DO, at, hv, row, HEADS.V, BV)
-    r = load_tile(R, at, hv, row, HEADS.V, BV)
-    v = load_tile(V, at, hv, row, HEADS.V, BV)
-    u = ws.load_block(Writes, record * HEADS.VP + row, BV, 64)
-    s = ws.load_block(States, record * HEADS.VP + row, BV, HEADS.BK)
-    ds = ws.load_block(DStates, record * HEADS.VP + row, BV, HEADS.BK)
-    return do, r, u, s, ds, tl.sum(r.to(tl.float32) * v, 1)
+def _value_rows(Scanned, head, row, BV: tl.constexpr, HEADS: tl.constexpr):
+    """dO and dV as [64, BV], and Z^T. `head` is (the chunk's place, value head, record)."""
+    at, hv, record = head
+    do, dv = load_tile(Scanned[0], at, hv, row, HEADS.V, BV), load_tile(Scanned[1], at, hv, row, HEADS.V, BV)
+    return do, dv, ws.load_block(Scanned[2], record * HEADS.VP + row, 0, BV, 64, 64)
 
 
 @triton.jit
-def _finish_head(Gates, Beta, DG, DBeta, Sums, at, hv, record, dg, dbeta, HEADS: tl.constexpr, ACT: tl.constexpr):
-    """Takes a value head's gradients back through the activations, and stores them."""
-    if ACT.beta_sigmoid != 0:
-        dbeta *= write_strength_slope(load_scalars(Beta, at, hv), ACT.beta_sigmoid)
-    store_scalars(DBeta, at, hv, dbeta)
+def _through_pairs(Scanned, head, BV: tl.constexpr, STAGES: tl.constexpr, HEADS: tl.constexpr):
+    """dO Z^T and dV Z^T."""
+    dp, da = tl.zeros((64, 64), tl.float32), tl.zeros((64, 64), tl.float32)
+    for row in tl.range(0, HEADS.VP, BV, num_stages=STAGES):
+        do, dv, z = _value_rows(Scanned, head, row, BV, HEADS)
+        dp, da = dot(do, z, dp), dot(dv, z, da)
+    return dp, da
+
+
+@triton.jit
+def _through_states(Scanned, head, column, BV: tl.constexpr, STAGES: tl.constexpr, HEADS: tl.constexpr):
+    """dO S^T, dV S^T, Z dS^T and the sum over values of S dS, for one block of key channels."""
+    dq_read = tl.zeros((64, _KB), tl.float32)
+    dk_read, dk_write, d_decay = tl.zeros_like(dq_read), tl.zeros_like(dq_read), tl.zeros((_KB,), tl.float32)
+    for row in tl.range(0, HEADS.VP, BV, num_stages=STAGES):
+        do, dv, z = _value_rows(Scanned, head, row, BV, HEADS)
+        s = ws.load_block(Scanned[3], head[2] * HEADS.VP + row, column, BV, _KB, HEADS.BK)
+        ds = ws.load_block(Scanned[4], head[2] * HEADS.VP + row, column, BV, _KB, HEADS.BK)
+        dq_read, dk_read, dk_write = dot(do, s, dq_read), dot(dv, s, dk_read), dot(z.T, ds, dk_write)
+        d_decay += tl.sum(s.to(tl.float32) * ds, 0)
+    return dq_read, dk_read, dk_write, d_decay
+
+
+@triton.jit
+def _add_to_group(Sum, head, column, gradient, HEADS: tl.constexpr):
+    """Adds a value head's share to the gradient of its q or k. Held in registers instead, the sums would spill."""
+    GROUP: tl.constexpr = HEADS.HV // HEADS.H
+    at, hv, _ = head
+    if GROUP > 1:
+        earlier = at[0], at[1], tl.where(hv % GROUP == 0, 0, at[2])
+        gradient += load_tile(Sum, earlier, hv // GROUP, column, HEADS.K, _KB)
+    store_tile(Sum, at, hv // GROUP, column, HEADS.K, gradient.to(Sum[0].dtype.element_ty))
+
+
+@triton.jit
+def _store_gate_gradient(Gates, DG, Sums, head, column, dg, HEADS: tl.constexpr, ACT: tl.constexpr):
+    """Sums gets the chunk's share of the gradients of A_log and dt_bias."""
+    at, hv, record = head
     if ACT.gate:
-        raw = load_raw_gate(Gates, at, hv, 0, HEADS.BK, HEADS)
+        raw = load_raw_gate(Gates, at, hv, column, _KB, HEADS)
         by_g, by_a_log = log_gate_slopes(raw[0], raw[1], raw[2], ACT.lower_bound)
         live = raw[3] & (activate_gate(raw, ACT) != GATE_FLOOR)
-        d_a_log, dg = tl.where(live, dg * by_a_log, 0.0), tl.where(live, dg * by_g, 0.0)
+        WIDTH: tl.constexpr = HEADS.BK if HEADS.per_channel else 1
+        p_sums = Sums + tl.cast(record, tl.int64) * (2 * WIDTH)
         if HEADS.per_channel:
-            p_sums = Sums + tl.cast(record, tl.int64) * (2 * HEADS.BK) + tl.arange(0, HEADS.BK)
-            tl.store(p_sums, tl.sum(d_a_log, 0))
-            tl.store(p_sums + HEADS.BK, tl.sum(dg, 0))
-        else:
-            tl.store(Sums + 2 * record, tl.sum(d_a_log))
-            tl.store(Sums + 2 * record + 1, tl.sum(dg))
+            p_sums += column + tl.arange(0, _KB)
+        tl.store(p_sums, tl.sum(tl.where(live, dg * by_a_log, 0.0), 0))
+        dg = tl.where(live, dg * by_g, 0.0)
+        tl.store(p_sums + WIDTH, tl.sum(dg, 0))
     if HEADS.per_channel:
-        store_tile(DG, at, hv, 0, HEADS.K, dg)
+        store_tile(DG, at, hv, column, HEADS.K, dg)
     else:
         store_scalars(DG, at, hv, dg)
 
 
 @triton.jit
-def _finish_keys(DX, at, h, x, dx, norm, HEADS: tl.constexpr, ACT: tl.constexpr):
-    """Stores the gradient of raw q or k, given the one that holds their norms constant."""
-    if ACT.l2norm:
-        dx -= x * (tl.sum(x * dx, 0) * norm * norm)[None, :]
-    store_tile(DX, at, h, 0, HEADS.K, dx.to(x.dtype).T)
+def _gdn_head(Q, K, Gates, Scanned, Scales, Out, head, scale, HEADS: tl.constexpr, ACT: tl.constexpr, BV: tl.constexpr, STAGES: tl.constexpr):
+    """Returns beta's gradient."""
+    at, hv, record = head
+    h, i, j = hv // (HEADS.HV // HEADS.H), tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
+    beta = tl.load(ws.vector(Scales, record, ws.BETA, HEADS))
+    gate = tl.load(ws.vector(Scales, record, ws.GATE, HEADS))
+    k_norm = tl.load(ws.vector(Scales, record, ws.K_NORM, HEADS))
+    q_norm = tl.load(ws.vector(Scales, record, ws.Q_NORM, HEADS)) * scale
+    dp, da = _through_pairs(Scanned, head, BV, STAGES, HEADS)
+    decay = tl.exp2(tl.where(i >= j, gate[:, None] - gate[None, :], float("-inf"))) * k_norm[None, :]
+    dp *= decay * q_norm[:, None]
+    da = tl.where(i > j, da * decay * -k_norm[:, None], 0.0)
+    qk, kk = tl.zeros_like(dp), tl.zeros_like(dp)
+    for column in tl.static_range(0, tl.constexpr(HEADS.K), _KB):
+        keys = load_tile(K, at, h, column, HEADS.K, _KB)
+        qk, kk = dot(load_tile(Q, at, h, column, HEADS.K, _KB), keys.T, qk), dot(keys, keys.T, kk)
+    # A pair's share goes to the gates between its tokens. It is added at one end and taken off at the other, in
+    # float32 both times, so that it cancels.
+    by_pair = dp * qk + da * kk
+    dbeta = tl.sum(by_pair, 0)
+    from_here = tl.sum(by_pair * beta[None, :], 1) - dbeta * beta
+    dp, da = (dp * beta[None, :]).to(keys.dtype), (da * beta[None, :]).to(keys.dtype)
 
-
-@triton.jit(do_not_specialize=["T"])
-def gdn_gradients(
-    Q,
-    K,
-    V,
-    DO,
-    R,
-    Writes,
-    States,
-    DStates,
-    DQ,
-    DK,
-    DG,
-    DBeta,
-    Sums,
-    Gates,
-    Beta,
-    Scales,
-    Chunks,
-    T,
-    scale,
-    HEADS: tl.constexpr,
-    ACT: tl.constexpr,
-    BV: tl.constexpr,
-    STAGES: tl.constexpr,
-):
-    GROUP: tl.constexpr = HEADS.HV // HEADS.H
-    at, h = find_chunk(Chunks, tl.program_id(0) // HEADS.H, T), tl.program_id(0) % HEADS.H
-    if at[2] <= 0:
-        return
-    q, k = load_tile(Q, at, h, 0, HEADS.K, HEADS.BK), load_tile(K, at, h, 0, HEADS.K, HEADS.BK)
-    k_norm = tl.load(ws.vector(Scales, tl.program_id(0) * GROUP, ws.K_NORM, HEADS))
-    q_norm = tl.load(ws.vector(Scales, tl.program_id(0) * GROUP, ws.Q_NORM, HEADS))
-    i, j = tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
-    dq, dk = tl.zeros((HEADS.BK, 64), tl.float32), tl.zeros((HEADS.BK, 64), tl.float32)
-    for member in range(GROUP):
-        hv, record = h * GROUP + member, tl.program_id(0) * GROUP + member
-        beta = tl.load(ws.vector(Scales, record, ws.BETA, HEADS))
-        dq_read, dk_read, dk_write = tl.zeros_like(dq), tl.zeros_like(dq), tl.zeros_like(dq)
-        dp, da = tl.zeros((64, 64), tl.float32), tl.zeros((64, 64), tl.float32)
-        dbeta, d_decay = tl.zeros((64,), tl.float32), tl.zeros((BV,), tl.float32)
-        for row in tl.range(0, HEADS.VP, BV, num_stages=STAGES):
-            do, r, u, s, ds, rv = _value_block((V, DO, R, Writes, States, DStates), at, hv, record, row, beta, BV, HEADS)
-            dq_read, dk_read, dk_write = dot(s.T, do.T, dq_read), dot(s.T, r.T, dk_read), dot(ds.T, u, dk_write)
-            dp, da = dot(do, u, dp), dot(r, u, da)
-            dbeta += rv
-            d_decay += tl.sum(s.to(tl.float32) * ds, 1)
-            store_tile(R, at, hv, row, HEADS.V, r * beta[:, None])
-
-        dq_read *= tl.load(ws.vector(Scales, record, ws.Q_SCALE, HEADS))[None, :]
-        dk_read *= -tl.load(ws.vector(Scales, record, ws.K_SCALE, HEADS))[None, :]
-        dk_write *= tl.load(ws.vector(Scales, record, ws.TAIL_SCALE, HEADS))[None, :]
-        by_reading, by_keys, by_writing = tl.sum(q.T * dq_read, 0), tl.sum(k.T * dk_read, 0), tl.sum(k.T * dk_write, 0)
-        dq += dq_read
-        dk += dk_read * beta[None, :] + dk_write
-
-        gate = tl.load(ws.vector(Scales, record, ws.GATE, HEADS))
-        decay = tl.exp2(tl.where(i >= j, gate[:, None] - gate[None, :], float("-inf"))) * k_norm[None, :]
-        dp *= decay * (q_norm * scale)[:, None]
-        da = tl.where(i > j, da * decay * -k_norm[:, None], 0.0)
-        by_pair = da * dot(k, k.T)
-        dbeta += by_keys + tl.sum(by_pair, 1)
-        # A pair's share goes to the gates between its tokens. The same float32 numbers are added at one end and taken
-        # off at the other, so they cancel.
-        by_pair = tl.where(i > j, by_pair * beta[:, None] + dp * dot(q, k.T), 0.0)
-        dp, da = dp.to(k.dtype), (da * beta[:, None]).to(k.dtype)
-        dq = dot(k.T, dp.T, dq)
-        dk = dot(k.T, da.T, dot(k.T, da, dot(q.T, dp, dk)))
-
-        from_here = by_reading + by_keys * beta + tl.sum(by_pair, 1) - tl.sum(by_pair, 0)
-        dg = tl.sum(tl.where(j >= i, from_here[None, :], by_writing[None, :]), 1)
-        dg += tl.sum(d_decay) * ws.load_decay(Scales, record, HEADS)
-        _finish_head(Gates, Beta, DG, DBeta, Sums, at, hv, record, dg, dbeta, HEADS, ACT)
-    _finish_keys(DQ, at, h, q.T, dq, q_norm, HEADS, ACT)
-    _finish_keys(DK, at, h, k.T, dk, k_norm, HEADS, ACT)
+    total = tl.sum(tl.where(tl.arange(0, 64) == 63, gate, 0.0))
+    by_writing, by_decay = tl.zeros_like(gate), tl.zeros((_KB,), tl.float32)
+    for column in range(0, HEADS.K, _KB):
+        dq, dk, dk_write, d_decay = _through_states(Scanned, head, column, BV, STAGES, HEADS)
+        q, k = load_tile(Q, at, h, column, HEADS.K, _KB), load_tile(K, at, h, column, HEADS.K, _KB)
+        dq *= (tl.exp2(gate) * q_norm)[:, None]
+        dk *= (tl.exp2(gate) * -k_norm)[:, None]
+        dk_write *= (tl.exp2(total - gate) * k_norm)[:, None]
+        from_here += tl.sum(q * dq + k * dk, 1)
+        by_writing += tl.sum(k * dk_write, 1)
+        by_decay += d_decay
+        dk = dot(da.T, k, dot(da, k, dot(dp.T, q, dk + dk_write * beta[:, None])))
+        _add_to_group(Out[0], head, column, dot(dp, k, dq), HEADS)
+        _add_to_group(Out[1], head, column, dk, HEADS)
+    dg = tl.sum(tl.where(j >= i, from_here[None, :], (by_writing * beta)[None, :]), 1)
+    _store_gate_gradient(Gates, Out[2], Out[3], head, 0, dg + tl.sum(by_decay) * tl.exp2(total), HEADS, ACT)
+    return dbeta + by_writing
 
 
 @triton.jit
 def _decays(g, anchor):
-    """[K, 64]: each token's decay to its anchor. `g` is [K, 64], and `anchor` a number or [1, 64]."""
-    other, token = tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
-    return tl.exp2(dot(g, gates_between(token, other, anchor).to(g.dtype)))
+    """Each token's decay to its anchor, which is a number or [64, 1]."""
+    return tl.exp2(dot(gates_between(tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :], anchor, g.dtype), g))
 
 
 @triton.jit
 def _to_gates(dg, by_token, anchor, DTYPE: tl.constexpr):
-    """Adds the gradient of each token's exponent to the gates that it sums. `anchor` is a number or [64, 1]."""
-    token, other = tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
-    return dot(by_token.to(DTYPE), gates_between(token, other, anchor).to(DTYPE), dg)
+    """Adds the gradient of each token's exponent to the gates that it sums. `anchor` is a number or [1, 64]."""
+    spans = gates_between(tl.arange(0, 64)[None, :], tl.arange(0, 64)[:, None], anchor, DTYPE)
+    return dot(spans, by_token.to(DTYPE), dg)
+
+
+@triton.jit
+def _kda_head(Q, K, Gates, Scanned, Scales, Out, head, scale, HEADS: tl.constexpr, ACT: tl.constexpr, BV: tl.constexpr, STAGES: tl.constexpr):
+    """Returns beta's gradient. It follows `prepare_kda` through the levels. At each, a token is the later one of all
+    its pairs or the earlier one of all, so one product with a matrix and its mirror image serves both roles."""
+    at, hv, record = head
+    DTYPE: tl.constexpr = K[0].dtype.element_ty
+    SUMS: tl.constexpr = tl.float32 if DTYPE == tl.float32 else tl.float16
+    h, i, j = hv // (HEADS.HV // HEADS.H), tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
+    beta = tl.load(ws.vector(Scales, record, ws.BETA, HEADS))
+    k_norm = tl.load(ws.vector(Scales, record, ws.K_NORM, HEADS))
+    q_norm = tl.load(ws.vector(Scales, record, ws.Q_NORM, HEADS)) * scale
+    dp, da = _through_pairs(Scanned, head, BV, STAGES, HEADS)
+    dp *= q_norm[:, None] * k_norm[None, :]
+    da *= -k_norm[:, None] * k_norm[None, :]
+    own = tl.sum(tl.where(i == j, dp, 0.0), 1)
+    dp = tl.where(i > j, (dp * beta[None, :]).to(DTYPE), dp.to(DTYPE).T)
+    da = tl.where(i > j, (da * beta[None, :]).to(DTYPE), da.to(DTYPE).T)
+
+    dbeta = tl.zeros_like(beta)
+    for column in range(0, HEADS.K, _KB):
+        dq, dk, dk_write, d_decay = _through_states(Scanned, head, column, BV, STAGES, HEADS)
+        g = activate_gate(load_raw_gate(Gates, at, hv, column, _KB, HEADS), ACT).to(SUMS)
+        q, k = load_tile(Q, at, h, column, HEADS.K, _KB), load_tile(K, at, h, column, HEADS.K, _KB)
+        decays = _decays(g, 0)
+        dq *= decays * q_norm[:, None]
+        dk *= decays * -k_norm[:, None]
+        d_decay *= tl.load(ws.decay_of(Scales, record, HEADS) + column + tl.arange(0, _KB))
+        dg = _to_gates(tl.broadcast_to(d_decay[None, :], dq.shape), q * dq + k * dk, 0, DTYPE)
+        dk_write *= _decays(g, 64) * k_norm[:, None]
+        dg = _to_gates(dg, k * dk_write * beta[:, None], 64, DTYPE)
+        dk_write += own[:, None] * q
+        dbeta += tl.sum(k * dk_write, 1)
+        dq += (own * beta)[:, None] * k
+        dk += dk_write * beta[:, None]
+        for level in tl.range(6, disable_licm=True):
+            later, m_level = (tl.arange(0, 64) >> level) & 1 == 1, pairs_at(i, j, level)
+            weight = tl.where(later, 1.0, beta)[:, None]
+            decays = _decays(g, anchor_at(i, level))
+            mixed, k_decayed = (tl.where(later[:, None], q, k) * decays).to(DTYPE), (k * decays).to(DTYPE)
+            through = dot(tl.where(m_level, dp, 0.0).to(DTYPE), mixed) * decays
+            by_token = through * tl.where(later[:, None], q, k)
+            dq += through * tl.where(later, 1.0, 0.0)[:, None]
+            dk += through * tl.where(later, 0.0, beta)[:, None]
+            through = dot(tl.where(m_level, da, 0.0).to(DTYPE), k_decayed) * decays
+            by_token += through * k
+            dk += through * weight
+            dbeta += tl.where(later, 0.0, tl.sum(by_token, 1))
+            dg = _to_gates(dg, by_token * weight, anchor_at(j, level), DTYPE)
+        _add_to_group(Out[0], head, column, dq, HEADS)
+        _add_to_group(Out[1], head, column, dk, HEADS)
+        _store_gate_gradient(Gates, Out[2], Out[3], head, column, dg, HEADS, ACT)
+    return dbeta
+
+
+@triton.jit
+def _through_norm(X, Sum, DX, Norm, at, h, HEADS: tl.constexpr, ACT: tl.constexpr):
+    """Stores the gradient of raw q or k, given the one that holds their norms constant."""
+    dx = load_tile(Sum, at, h, 0, HEADS.K, HEADS.BK).to(tl.float32)
+    if ACT.l2norm:
+        x, norm = load_tile(X, at, h, 0, HEADS.K, HEADS.BK), tl.load(Norm)
+        dx -= x * (tl.sum(x * dx, 1) * norm * norm)[:, None]
+    store_tile(DX, at, h, 0, HEADS.K, dx)
 
 
 @triton.jit(do_not_specialize=["T"])
-def kda_gradients(
-    Q,
-    K,
-    V,
+def gradients(
     DO,
-    R,
-    Writes,
+    DV,
+    Errors,
     States,
     DStates,
-    DQ,
-    DK,
-    DG,
-    DBeta,
-    Sums,
+    Q,
+    K,
     Gates,
     Beta,
     Scales,
+    Out,
+    DQ,
+    DK,
+    DBeta,
     Chunks,
     T,
     scale,
@@ -195,69 +243,26 @@ def kda_gradients(
     BV: tl.constexpr,
     STAGES: tl.constexpr,
 ):
-    """Follows `prepare_kda` through its levels. At each a token is either the later or the earlier one of all its
-    pairs, so one product with a symmetric matrix serves both roles."""
+    """One program for each chunk and qk head. Out is (the running sums for q and for k, dg, Sums)."""
     GROUP: tl.constexpr = HEADS.HV // HEADS.H
     at, h = find_chunk(Chunks, tl.program_id(0) // HEADS.H, T), tl.program_id(0) % HEADS.H
     if at[2] <= 0:
         return
-    k_norm = tl.load(ws.vector(Scales, tl.program_id(0) * GROUP, ws.K_NORM, HEADS))
-    q_norm = tl.load(ws.vector(Scales, tl.program_id(0) * GROUP, ws.Q_NORM, HEADS))
-    q, k = load_tile(Q, at, h, 0, HEADS.K, HEADS.BK).T, load_tile(K, at, h, 0, HEADS.K, HEADS.BK).T
-    DTYPE: tl.constexpr = k.dtype
-    SUMS: tl.constexpr = tl.float32 if DTYPE == tl.float32 else tl.float16
-    i, j = tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
-    dq, dk = tl.zeros((HEADS.BK, 64), tl.float32), tl.zeros((HEADS.BK, 64), tl.float32)
-    for member in range(GROUP):
-        hv, record = h * GROUP + member, tl.program_id(0) * GROUP + member
-        beta = tl.load(ws.vector(Scales, record, ws.BETA, HEADS))
-        g = activate_gate(load_raw_gate(Gates, at, hv, 0, HEADS.BK, HEADS), ACT).to(SUMS).T
-        dq_read, dk_read, dk_write = tl.zeros_like(dq), tl.zeros_like(dq), tl.zeros_like(dq)
-        dp, da = tl.zeros((64, 64), tl.float32), tl.zeros((64, 64), tl.float32)
-        dbeta, d_decay = tl.zeros((64,), tl.float32), tl.zeros((HEADS.BK,), tl.float32)
-        for row in tl.range(0, HEADS.VP, BV, num_stages=STAGES):
-            do, r, u, s, ds, rv = _value_block((V, DO, R, Writes, States, DStates), at, hv, record, row, beta, BV, HEADS)
-            dq_read, dk_read, dk_write = dot(s.T, do.T, dq_read), dot(s.T, r.T, dk_read), dot(ds.T, u, dk_write)
-            dp, da = dot(do, u, dp), dot(r, u, da)
-            dbeta += rv
-            d_decay += tl.sum(s.to(tl.float32) * ds, 0)
-            store_tile(R, at, hv, row, HEADS.V, r * beta[:, None])
-
-        # Entry (j, i) of these multiplies token j's decayed q or k, for token i's gradient.
-        dp = tl.where(i >= j, dp * (q_norm * scale)[:, None] * k_norm[None, :], 0.0)
-        own = tl.sum(tl.where(i == j, dp, 0.0), 1)[None, :]
-        dp = dp.to(DTYPE)
-        dp += dp.T
-        da = tl.where(i > j, da * -k_norm[:, None] * k_norm[None, :], 0.0)
-        da = (da * beta[:, None]).to(DTYPE) + da.to(DTYPE).T
-
-        decays = _decays(g, 0)
-        dq_read *= decays * (q_norm * scale)[None, :]
-        dk_read *= decays * -k_norm[None, :]
-        by_beta = k * dk_read
-        dbeta += tl.sum(by_beta, 0)
-        dg = tl.broadcast_to((d_decay * ws.load_decay(Scales, record, HEADS).reshape(HEADS.BK))[:, None], dq.shape)
-        dg = _to_gates(dg, q * dq_read + by_beta * beta[None, :], 0, DTYPE)
-        dk_write *= _decays(g, 64) * k_norm[None, :]
-        dg = _to_gates(dg, k * dk_write, 64, DTYPE)
-        dq += dq_read + own * k
-        dk += dk_read * beta[None, :] + dk_write + own * q
-
-        for level in range(6):
-            later, m_level = (j >> level) & 1 == 1, pairs_at(i, j, level)
-            decays = _decays(g, anchor_at(j, level))
-            mixed = tl.where(later, q, k)
-            through_p = dot((mixed * decays).to(DTYPE), tl.where(m_level, dp, 0.0).to(DTYPE)) * decays
-            dq += tl.where(later, through_p, 0.0)
-            dk += tl.where(later, 0.0, through_p)
-            through_a = dot((k * decays).to(DTYPE), tl.where(m_level, da, 0.0).to(DTYPE)) * decays
-            dbeta += tl.sum(tl.where(later, k * through_a, 0.0), 0)
-            through_a *= tl.where(later, beta[None, :], 1.0)
-            dk += through_a
-            dg = _to_gates(dg, mixed * through_p + k * through_a, anchor_at(i, level), DTYPE)
-        _finish_head(Gates, Beta, DG, DBeta, Sums, at, hv, record, dg.T, dbeta, HEADS, ACT)
-    _finish_keys(DQ, at, h, q, dq, q_norm, HEADS, ACT)
-    _finish_keys(DK, at, h, k, dk, k_norm, HEADS, ACT)
+    scanned = DO, DV, Errors, States, DStates
+    for member in tl.range(GROUP, disable_licm=True):
+        hv = h * GROUP + member
+        head = at, hv, tl.program_id(0) * GROUP + member
+        if HEADS.per_channel:
+            dbeta = _kda_head(Q, K, Gates, scanned, Scales, Out, head, scale, HEADS, ACT, BV, STAGES)
+        else:
+            dbeta = _gdn_head(Q, K, Gates, scanned, Scales, Out, head, scale, HEADS, ACT, BV, STAGES)
+        if ACT.beta_sigmoid != 0:
+            dbeta *= write_strength_slope(load_scalars(Beta, at, hv), ACT.beta_sigmoid)
+        store_scalars(DBeta, at, hv, dbeta)
+        tl.debug_barrier()  # other threads read the running sums next
+    if ACT.l2norm or Out[0][0].dtype != DQ[0].dtype:
+        _through_norm(Q, Out[0], DQ, ws.vector(Scales, tl.program_id(0) * GROUP, ws.Q_NORM, HEADS), at, h, HEADS, ACT)
+        _through_norm(K, Out[1], DK, ws.vector(Scales, tl.program_id(0) * GROUP, ws.K_NORM, HEADS), at, h, HEADS, ACT)
 
 
 def input_gradients(call: Prepared, scale: float, scanned: Scanned) -> Inputs:
@@ -265,21 +270,28 @@ def input_gradients(call: Prepared, scale: float, scanned: Scanned) -> Inputs:
     x, plan, heads = call.x, call.plan, call.plan.heads
     tiling = plan.gradient_tiling()
     dq, dk, dg, dbeta = (tensor.new_empty(tensor.shape) for tensor in (x.q, x.k, x.g, x.beta))
+    running = dq, dk
+    if heads.HV > 4 * heads.H and plan.dtype != torch.float32:  # too many roundings for 16 bits
+        running = torch.empty_like(dq, dtype=torch.float32), torch.empty_like(dk, dtype=torch.float32)
     sums = None
     if plan.activations.gate:
         sums = call.work.scales.new_zeros(plan.chunks, heads.HV, 2, heads.BK if heads.per_channel else 1)
     launch(
-        kda_gradients if heads.per_channel else gdn_gradients,
+        gradients,
         dq.device,
         (plan.chunks * heads.H,),
-        *(call.tiled(tensor, heads.BK) for tensor in (x.q, x.k)),
-        *(call.tiled(tensor, tiling.BV) for tensor in (x.v, scanned.d_o, scanned.r)),
-        *(call.blocks(matrix, tiling.BV) for matrix in (scanned.writes, scanned.states, scanned.d_states)),
-        *map(strided, (dq, dk, dg, dbeta)),
-        sums,
+        call.tiled(scanned.d_o, tiling.BV),
+        call.tiled(scanned.d_v, tiling.BV),
+        call.blocks(scanned.errors, tiling.BV),
+        call.blocks(scanned.states, tiling.BV, _KB.value),
+        call.blocks(scanned.d_states, tiling.BV, _KB.value),
+        strided(x.q),
+        strided(x.k),
         (strided(x.g), x.A_log, x.dt_bias),
         strided(x.beta),
         call.work.scales,
+        (*map(strided, (*running, dg)), sums),
+        *map(strided, (dq, dk, dbeta)),
         call.tables.chunks,
         x.q.shape[1],
         scale,
@@ -291,6 +303,6 @@ def input_gradients(call: Prepared, scale: float, scanned: Scanned) -> Inputs:
         num_stages=1,
     )
     if sums is None:
-        return Inputs(dq, dk, scanned.r, dg, dbeta)
+        return Inputs(dq, dk, scanned.d_v, dg, dbeta)
     d_a_log, d_bias = sums.sum(0)[..., : heads.K].unbind(1)
-    return Inputs(dq, dk, scanned.r, dg, dbeta, d_a_log.sum(1), d_bias)
+    return Inputs(dq, dk, scanned.d_v, dg, dbeta, d_a_log.sum(1), d_bias)

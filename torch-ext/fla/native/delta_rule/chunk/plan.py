@@ -29,7 +29,7 @@ class Heads:
     BK: int  # K, padded to a tile
     VP: int  # V, padded to a multiple of 64
     per_channel: bool  # KDA
-    backward: bool  # `prepare` keeps beta and the decay apart from its matrices, for the gradients
+    backward: bool  # `prepare` also leaves what only the gradients need
 
 
 @dataclass(frozen=True)
@@ -80,10 +80,7 @@ class Plan(NamedTuple):
         return self._replace(crowded=False).scan_tiling(token_tiles, False)
 
     def gradient_tiling(self) -> Tiling:
-        heads, size = self.heads, self.dtype.itemsize
-        roomy = self.hardware.shared_bytes >= 200 * 1024 and heads.BK * size <= 256
-        warps = 8 if heads.BK > 64 else 4
-        return Tiling(64, 2, warps) if roomy and size == 2 else Tiling(32, 1, warps)
+        return Tiling(64, 2, 4) if self.dtype.itemsize == 2 else Tiling(32, 1, 4)
 
 
 @functools.lru_cache(maxsize=256)

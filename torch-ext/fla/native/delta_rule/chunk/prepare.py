@@ -20,6 +20,7 @@ from .steps import (
     load_raw_gate,
     pairs_at,
     running_gate,
+    upper_pairs_at,
 )
 from .tokens import load_tile, strided
 
@@ -49,15 +50,15 @@ def prepare_gdn(
     tail = ws.store_gdn_scales(Scales, record, gate, total, beta, k_norm, q_norm, scale, HEADS)
 
     j, i = tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
-    decay = tl.exp2(tl.where(i >= j, gate[None, :] - gate[:, None], float("-inf"))) * k_norm[:, None]
-    a = (dot(k, k.T) * decay * (k_norm * beta)[None, :]).to(SOLVE)
+    decay = tl.exp2(tl.where(i >= j, gate[None, :] - gate[:, None], float("-inf"))) * (k_norm * beta)[:, None]
+    a = (dot(k, k.T) * decay * k_norm[None, :]).to(SOLVE)
     p = (dot(k, q.T) * decay * q_norm[None, :]).to(SOLVE)
     inverse = tl.where(i == j, 1.0, tl.where(pairs_at(i, j, 0), -a, 0.0)).to(SOLVE)
     for level in range(1, 6):
         inverse = _merge(inverse, tl.where(pairs_at(i, j, level), a, 0.0).to(SOLVE))
     mixer = dot(inverse, p) * scale
     if not HEADS.backward:
-        inverse, mixer = inverse * beta[:, None] * tail[None, :], mixer * beta[:, None]
+        inverse = inverse * tail[None, :]
     ws.store_triangle(Triangles, record, ws.INVERSE, inverse)
     ws.store_triangle(Triangles, record, ws.MIXER, mixer)
 
@@ -118,7 +119,7 @@ def prepare_kda(
     g, kq = (), tl.zeros((64, 64), tl.float32)
     for b in tl.static_range(BLOCKS):
         g += (activate_gate(load_raw_gate(Gates, at, hv, 64 * b, 64, HEADS), ACT).to(SUMS),)
-        decay = tl.exp2(dot(gates_between(j, i, 0).to(SUMS), g[b]))
+        decay = tl.exp2(dot(gates_between(j, i, 0, SUMS), g[b]))
         tl.store(ws.decay_of(Scales, record, HEADS) + 64 * b + i + 0 * j, decay, j == 63)
         tl.store(Tiles + (ws.READ_KEYS * 64 * HEADS.BK + 64 * b) + o_tile, k[b] * decay)
         tl.store(Tiles + (ws.READ_QUERIES * 64 * HEADS.BK + 64 * b) + o_tile, q[b] * decay * scale)
@@ -127,23 +128,22 @@ def prepare_kda(
     p = tl.where(i == j, kq, 0.0).to(SOLVE)
     inverse = (i == j).to(SOLVE)
     for level in range(6):
-        spans = gates_between(j, i, anchor_at(j, level)).to(SUMS)
+        spans = gates_between(j, i, anchor_at(j, level), SUMS)
         kk, kq = tl.zeros((64, 64), tl.float32), tl.zeros((64, 64), tl.float32)
         for b in tl.static_range(BLOCKS):
-            decay = tl.exp2(dot(spans, g[b])).to(SOLVE)
-            k_decayed, q_decayed = (k[b] * decay).to(KEYS), (q[b] * decay).to(KEYS)
+            to_anchor = tl.exp2(dot(spans, g[b])).to(SOLVE)
+            k_decayed, q_decayed = (k[b] * to_anchor).to(KEYS), (q[b] * to_anchor).to(KEYS)
             kk, kq = dot(k_decayed, k_decayed.T, kk), dot(k_decayed, q_decayed.T, kq)
-        m_level = pairs_at(i, j, level) & (i > j)
+        m_level = upper_pairs_at(j, i, level)
         p = tl.where(m_level, kq.to(SOLVE), p)
-        inverse = _merge(inverse, tl.where(m_level, kk * beta[None, :], 0.0).to(SOLVE))
+        inverse = _merge(inverse, tl.where(m_level, kk * beta[:, None], 0.0).to(SOLVE))
 
-    fold = 1.0 if HEADS.backward else beta[:, None]
-    ws.store_triangle(Triangles, record, ws.MIXER, dot(inverse, p) * (fold * scale))
+    ws.store_triangle(Triangles, record, ws.MIXER, dot(inverse, (p * beta[:, None]).to(SOLVE)) * scale)
     if HEADS.backward:
         ws.store_triangle(Triangles, record, ws.INVERSE, inverse)
     for b in tl.static_range(BLOCKS):
-        k_decayed = (k[b] * tl.exp2(dot(gates_between(j, i, 64).to(SUMS), g[b]))).to(SOLVE)
-        tl.store(Tiles + (ws.WRITE_KEYS * 64 * HEADS.BK + 64 * b) + o_tile, dot(inverse, k_decayed) * fold)
+        k_decayed = (k[b] * tl.exp2(dot(gates_between(j, i, 64, SUMS), g[b])) * beta[:, None]).to(SOLVE)
+        tl.store(Tiles + (ws.WRITE_KEYS * 64 * HEADS.BK + 64 * b) + o_tile, dot(inverse, k_decayed))
 
 
 def prepare(x: Inputs, scale: float, plan: Plan, tables: Tables) -> ws.Workspace:

@@ -119,33 +119,35 @@ def prepare_gdn_in_a_warp(Q, K, Gates, Beta, Triangles, Scales, Chunks, T, scale
             hv_next = h * GROUP + tl.minimum(member + 1, GROUP - 1)
             g_next = activate_gate(load_raw_gate(Gates, at, hv_next, 0, 1, HEADS), ACT)
             beta_next = load_beta(Beta, at, hv_next, ACT)
-        diagonal_beta, diagonal_t = (), ()
+        diagonal, diagonal_t = (), ()
         for i in tl.static_range(4):
-            beta_row = betas[i].to(tl.float16)[None, :]
-            inverse, inverse_t = _invert_tile(kk[i][i] * beta_row)
-            diagonal_beta += (inverse * beta_row,)
+            inverse, inverse_t = _invert_tile(kk[i][i] * betas[i].to(tl.float16)[:, None])
+            diagonal += (inverse,)
             diagonal_t += (inverse_t,)
         for j in tl.static_range(4):
-            # Forward substitution down tile column j: t[i - j] is tile (i, j) of the ungated T, transposed.
-            t, inverse_strip, mixer_strip = (diagonal_t[j],), (), ()
-            for i in tl.static_range(j + 1, 4):
-                acc = tl.zeros((16, 16), tl.float16)
-                for p in tl.static_range(j, i):
-                    acc = _times_transpose(t[p - j], kk[i][p], acc)
-                t += (_times_transpose(acc, diagonal_beta[i]),)
-            fold = 1.0 if HEADS.backward else betas[j][:, None]
+            # Forward substitution down tile column j: t is tile (i, j) of the ungated T, transposed, and
+            # written[i - j] that of beta T.
+            written, inverse_strip, mixer_strip = (), (), ()
             for i in tl.static_range(j, 4):
+                if i == j:
+                    t = diagonal_t[j]
+                else:
+                    t = tl.zeros((16, 16), tl.float16)
+                    for p in tl.static_range(j, i):
+                        t = _times_transpose(written[p - j], kk[i][p], t)
+                    t = _times_transpose(t, diagonal[i])
+                written += (t * betas[i].to(tl.float16)[None, :],)
                 mixer = tl.zeros((16, 16), tl.float32)
                 for p in tl.static_range(j, i + 1):
-                    mixer = _times_transpose(t[p - j], qk[i][p], mixer, tl.float32)
+                    mixer = _times_transpose(written[p - j], qk[i][p], mixer, tl.float32)
                 gap = gates[i][None, :] - gates[j][:, None]
                 if i == j:
                     gap = tl.where(tl.arange(0, 16)[None, :] > tl.arange(0, 16)[:, None], gap, 0.0)
                 decay = tl.exp2(gap)
-                mixer_strip += ((mixer * decay * (fold * scale)).to(DTYPE),)
+                mixer_strip += ((mixer * decay * scale).to(DTYPE),)
                 if not HEADS.backward:
-                    decay = k_norms[i][None, :] * (fold * tl.exp2(total - gates[j][:, None]))
+                    t, decay = written[i - j], k_norms[i][None, :] * tl.exp2(total - gates[j][:, None])
                 # The product with I widens to float32 in fewer instructions and registers than a cast.
-                inverse_strip += ((_times_transpose(t[i - j], eye, None, tl.float32) * decay).to(DTYPE),)
+                inverse_strip += ((_times_transpose(t, eye, None, tl.float32) * decay).to(DTYPE),)
             _store_strip(Triangles, record, ws.INVERSE, inverse_strip)
             _store_strip(Triangles, record, ws.MIXER, mixer_strip)

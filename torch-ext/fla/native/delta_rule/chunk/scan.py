@@ -31,8 +31,8 @@ class Prepared(NamedTuple):
             return None
         return tiled(tensor, width, self.plan.hardware.has_tma, self.x.cu_seqlens is not None)
 
-    def blocks(self, matrix: torch.Tensor | None, rows: int) -> Any:
-        return ws.blocks(matrix, rows, self.plan.hardware.has_tma)
+    def blocks(self, matrix: torch.Tensor | None, rows: int, columns: int | None = None) -> Any:
+        return ws.blocks(matrix, rows, columns, self.plan.hardware.has_tma)
 
     def operands(self, values: torch.Tensor, queries: bool, tiling: Tiling) -> tuple[Any, ...]:
         """What a walk reads: Q, K, V (or dO), Triangles, Scales and Tiles."""
@@ -75,7 +75,7 @@ def scan(
     Tiles,
     O,
     States,
-    Writes,
+    Errors,
     Start,
     End,
     Segments,
@@ -90,7 +90,7 @@ def scan(
     REVERSE: tl.constexpr,
 ):
     """Start has a state for each segment, and End for each sequence. Whether they are used is decided at run time, so
-    that neither an initial state nor the time split costs a compilation. In reverse, V is dO and O is R."""
+    that neither an initial state nor the time split costs a compilation. In reverse, V is dO and O is dV."""
     BLOCKS: tl.constexpr = HEADS.VP // BV
     index, row = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * BV
     hv = index % HEADS.HV
@@ -104,7 +104,7 @@ def scan(
         s = walk_backward(s, segment, Q, K, V, Triangles, Scales, Tiles, O, States, HEADS, STAGES)
         ends = place == 0
     else:
-        s = walk_forward(s, segment, Q, K, V, Triangles, Scales, Tiles, O, States, Writes, HEADS, STAGES, V_FIRST)
+        s = walk_forward(s, segment, Q, K, V, Triangles, Scales, Tiles, O, States, Errors, HEADS, STAGES, V_FIRST)
         ends = at[2] <= span * 64
     if ends & (has_end != 0):
         p_state, m_state = state_tile(End, sequence * HEADS.HV + hv, row, BV, V_FIRST, HEADS)
@@ -119,7 +119,7 @@ def run_scan(
     end: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
     states: torch.Tensor | None = None,
-    writes: torch.Tensor | None = None,
+    errors: torch.Tensor | None = None,
     reverse: bool = False,
 ) -> None:
     plan, heads, unused = call.plan, call.plan.heads, call.work.scales
@@ -132,7 +132,7 @@ def run_scan(
         *call.operands(values, out is not None, tiling),
         call.tiled(out, tiling.BV),
         call.blocks(states, tiling.BV) if heads.backward else states,
-        call.blocks(writes, tiling.BV),
+        call.blocks(errors, tiling.BV),
         unused if start is None else start,
         unused if end is None else end,
         call.tables.segments,

@@ -48,13 +48,13 @@ def walk_forward(
     Tiles,
     O,
     States,
-    Writes,
+    Errors,
     HEADS: tl.constexpr,
     STAGES: tl.constexpr,
     V_FIRST: tl.constexpr,
 ):
     """States gets the state that enters each chunk: for the backward as dense [VP, BK] blocks, otherwise in the
-    caller's layout. Writes gets U^T, as [VP, 64] blocks."""
+    caller's layout. Errors gets Z^T, as [VP, 64] blocks."""
     start, first_chunk, chunks, hv, row = segment
     BV: tl.constexpr = s.shape[0]
     DTYPE: tl.constexpr = Triangles.dtype.element_ty
@@ -73,35 +73,32 @@ def walk_forward(
         x = dot(s_low, k.T)
         if not HEADS.per_channel:
             x *= _columns(Scales, record, ws.K_SCALE, HEADS)
-        x = v.T - x
-        if HEADS.backward:
-            x *= _columns(Scales, record, ws.BETA, HEADS)
-        x = x.to(DTYPE)
+        x = (v.T - x).to(DTYPE)
         if O is not None:
             o = dot(s_low, _reader(Q, Tiles, at, hv, record, ws.READ_QUERIES, HEADS).T)
             if not HEADS.per_channel:
                 o *= _columns(Scales, record, ws.Q_SCALE, HEADS)
             o = dot(x, ws.load_triangle(Triangles, record, ws.MIXER), o)
             store_tile(O, at, hv, row, HEADS.V, o.to(DTYPE).T)
-        if Writes is not None or not HEADS.per_channel:
-            u = dot(x, ws.load_triangle(Triangles, record, ws.INVERSE))
-            if Writes is not None:
-                ws.store_block(Writes, record * HEADS.VP + row, u.to(DTYPE))
+        if Errors is not None or not HEADS.per_channel:
+            z = dot(x, ws.load_triangle(Triangles, record, ws.INVERSE))
+            if Errors is not None:
+                ws.store_block(Errors, record * HEADS.VP + row, z.to(DTYPE))
         if HEADS.per_channel:
             s = dot(x, ws.load_key_tile(Tiles, record, ws.WRITE_KEYS, HEADS), s * decay)
         else:
             if HEADS.backward:
-                u *= _columns(Scales, record, ws.TAIL_SCALE, HEADS)
-            s = dot(u.to(DTYPE), k, s * decay)
+                z *= _columns(Scales, record, ws.TAIL_SCALE, HEADS)
+            s = dot(z.to(DTYPE), k, s * decay)
     return s
 
 
 @triton.jit
-def walk_backward(ds, segment, Q, K, DO, Triangles, Scales, Tiles, R, States, HEADS: tl.constexpr, STAGES: tl.constexpr):
+def walk_backward(ds, segment, Q, K, DO, Triangles, Scales, Tiles, DV, States, HEADS: tl.constexpr, STAGES: tl.constexpr):
     """From the last chunk to the first, with dS the gradient of the state that leaves a chunk:
 
-        R = W^T dO + T^T (k exp(G_last - G)) dS          the gradient of X, so dV = beta R
-        dS <- exp(G_last) dS + (q exp(G))^T dO - (k exp(G))^T beta R
+        dV = W^T dO + T^T beta (k exp(G_last - G)) dS
+        dS <- exp(G_last) dS + (q exp(G))^T dO - (k exp(G))^T dV
 
     States gets each chunk's dS, as [VP, BK] blocks.
     """
@@ -118,16 +115,15 @@ def walk_backward(ds, segment, Q, K, DO, Triangles, Scales, Tiles, R, States, HE
         ds_low = ds.to(DTYPE)
         if States is not None:
             ws.store_block(States, record * HEADS.VP + row, ds_low)
-        r = dot(do, ws.load_triangle(Triangles, record, ws.MIXER).T)
-        dx_scale = -_columns(Scales, record, ws.BETA, HEADS)
+        dv = dot(do, ws.load_triangle(Triangles, record, ws.MIXER).T)
         if HEADS.per_channel:
-            r = dot(ds_low, ws.load_key_tile(Tiles, record, ws.WRITE_KEYS, HEADS).T, r)
+            dv = dot(ds_low, ws.load_key_tile(Tiles, record, ws.WRITE_KEYS, HEADS).T, dv)
         else:
-            du = dot(ds_low, k.T) * _columns(Scales, record, ws.TAIL_SCALE, HEADS)
-            r = dot(du.to(DTYPE), ws.load_triangle(Triangles, record, ws.INVERSE).T, r)
+            dz = dot(ds_low, k.T) * _columns(Scales, record, ws.TAIL_SCALE, HEADS)
+            dv = dot(dz.to(DTYPE), ws.load_triangle(Triangles, record, ws.INVERSE).T, dv)
             do = (do * _columns(Scales, record, ws.Q_SCALE, HEADS)).to(DTYPE)
-            dx_scale *= _columns(Scales, record, ws.K_SCALE, HEADS)
-        if R is not None:
-            store_tile(R, at, hv, row, HEADS.V, r.to(DTYPE).T)
-        ds = dot((r * dx_scale).to(DTYPE), k, dot(do, q, ds * decay))
+        if DV is not None:
+            store_tile(DV, at, hv, row, HEADS.V, dv.to(DTYPE).T)
+        dv *= -1.0 if HEADS.per_channel else -_columns(Scales, record, ws.K_SCALE, HEADS)
+        ds = dot(dv.to(DTYPE), k, dot(do, q, ds * decay))
     return ds

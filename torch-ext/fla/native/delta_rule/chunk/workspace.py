@@ -2,10 +2,10 @@
 
 `triangles`  T^T and W^T, without their zeros.
 `scales`     float32: the chunk's whole decay (one number, or one for each key channel), then vectors over its tokens.
-`tiles`      KDA only: k exp(G), q exp(G) and T^T (k exp(G_last - G)), each [64, BK].
+`tiles`      KDA only: k exp(G), q exp(G) and T^T beta (k exp(G_last - G)), each [64, BK].
 
-GDN's scan reads raw q and k, and scales its products instead. Unless `Heads.backward` is set, beta is folded into the
-rows of T^T, W^T and the third tile, and for GDN the tail scale into the columns of T^T.
+GDN's scan reads raw q and k, and scales its products instead. Unless `Heads.backward` is set, its tail scale is
+folded into the columns of T^T, and KDA leaves T^T out.
 """
 
 from typing import Any, NamedTuple
@@ -20,7 +20,7 @@ from .plan import CHUNK, Heads, Plan
 # The vectors of a record. The forward needs only the first two, and only for GDN.
 K_SCALE = tl.constexpr(0)  # exp(G) / |k|
 Q_SCALE = tl.constexpr(1)  # scale exp(G) / |q|
-TAIL_SCALE = tl.constexpr(2)  # exp(G_last - G) / |k|
+TAIL_SCALE = tl.constexpr(2)  # beta exp(G_last - G) / |k|
 BETA = tl.constexpr(3)
 GATE = tl.constexpr(4)  # G, in base 2
 K_NORM = tl.constexpr(5)  # 1 / |k|
@@ -63,39 +63,39 @@ def allocate(plan: Plan, like: torch.Tensor) -> Workspace:
     )
 
 
-def blocks(x: torch.Tensor | None, rows: int, tma: bool) -> Any:
-    """A dense matrix, for `load_block` and `store_block` to take `rows` rows at a time."""
+def blocks(x: torch.Tensor | None, rows: int, columns: int | None, tma: bool) -> Any:
+    """A dense matrix, for `load_block` and `store_block`. Without `columns`, a block has whole rows."""
     if x is None or not tma:
         return x
-    return TensorDescriptor(x, x.shape, x.stride(), [rows, x.shape[1]])
+    return TensorDescriptor(x, x.shape, x.stride(), [rows, columns or x.shape[1]])
 
 
 @triton.jit
-def _block(X, row, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    o_block = tl.arange(0, ROWS)[:, None] * COLUMNS + tl.arange(0, COLUMNS)[None, :]
-    return X + tl.cast(row, tl.int64) * COLUMNS + o_block
+def _block(X, row, column, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STRIDE: tl.constexpr):
+    o_block = tl.arange(0, ROWS)[:, None] * STRIDE + tl.arange(0, COLUMNS)[None, :]
+    return X + (tl.cast(row, tl.int64) * STRIDE + column) + o_block
 
 
 @triton.jit
-def load_block(X, row, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def load_block(X, row, column, ROWS: tl.constexpr, COLUMNS: tl.constexpr, STRIDE: tl.constexpr):
     if isinstance(X, tl.tensor):
-        block = tl.load(_block(X, row, ROWS, COLUMNS))
+        block = tl.load(_block(X, row, column, ROWS, COLUMNS, STRIDE))
     else:
-        block = X.load([row, 0])
+        block = X.load([row, column])
     return block
 
 
 @triton.jit
 def store_block(X, row, block):
     if isinstance(X, tl.tensor):
-        tl.store(_block(X, row, block.shape[0], block.shape[1]), block)
+        tl.store(_block(X, row, 0, block.shape[0], block.shape[1], block.shape[1]), block)
     else:
         X.store([row, 0], block.to(X.dtype))
 
 
 @triton.jit
 def load_key_tile(Tiles, record, WHICH: tl.constexpr, HEADS: tl.constexpr):
-    return load_block(Tiles, (record * 3 + WHICH) * 64, 64, HEADS.BK)
+    return load_block(Tiles, (record * 3 + WHICH) * 64, 0, 64, HEADS.BK, HEADS.BK)
 
 
 @triton.jit
@@ -143,7 +143,7 @@ def vector(Scales, record, WHICH: tl.constexpr, HEADS: tl.constexpr):
 @triton.jit
 def store_gdn_scales(Scales, record, gate, total, beta, k_norm, q_norm, scale, HEADS: tl.constexpr):
     """Returns the tail scale."""
-    tail = tl.exp2(total - gate) * k_norm
+    tail = tl.exp2(total - gate) * k_norm * beta
     tl.store(decay_of(Scales, record, HEADS), tl.exp2(total))
     tl.store(vector(Scales, record, K_SCALE, HEADS), tl.exp2(gate) * k_norm)
     tl.store(vector(Scales, record, Q_SCALE, HEADS), tl.exp2(gate) * q_norm * scale)
