@@ -38,6 +38,7 @@ class Compiled:
     registers: int
     spilled: int  # bytes for each thread
     assembly: str  # PTX or AMDGCN
+    tensor_memory: int  # columns, of Blackwell's 512
 
 
 def hardware_of(arch):
@@ -63,7 +64,8 @@ def _summary(kernel):
             Path(cubin.name).write_bytes(kernel.asm["cubin"])
             usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
     registers, spilled = (int(re.search(pattern, usage)[1]) for pattern in patterns)
-    return Compiled(kernel.name, kernel.metadata.shared, registers, spilled, assembly)
+    columns = getattr(kernel.metadata, "tmem_size", None) or 0
+    return Compiled(kernel.name, kernel.metadata.shared, registers, spilled, assembly, columns)
 
 
 @contextlib.contextmanager

@@ -100,7 +100,20 @@ def _store_gate_gradient(Gates, DG, Sums, head, column, dg, HEADS: tl.constexpr,
 
 
 @triton.jit
-def _gdn_head(Q, K, Gates, Scanned, Scales, Out, head, scale, HEADS: tl.constexpr, ACT: tl.constexpr, BV: tl.constexpr, STAGES: tl.constexpr):
+def _gdn_head(
+    Q,
+    K,
+    Gates,
+    Scanned,
+    Scales,
+    Out,
+    head,
+    scale,
+    HEADS: tl.constexpr,
+    ACT: tl.constexpr,
+    BV: tl.constexpr,
+    STAGES: tl.constexpr,
+):
     """Returns beta's gradient."""
     at, hv, record = head
     h, i, j = hv // (HEADS.HV // HEADS.H), tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
@@ -156,12 +169,25 @@ def _to_gates(dg, by_token, anchor, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def _kda_head(Q, K, Gates, Scanned, Scales, Out, head, scale, HEADS: tl.constexpr, ACT: tl.constexpr, BV: tl.constexpr, STAGES: tl.constexpr):
+def _kda_head(
+    Q,
+    K,
+    Gates,
+    Scanned,
+    Scales,
+    Out,
+    head,
+    scale,
+    HEADS: tl.constexpr,
+    ACT: tl.constexpr,
+    BV: tl.constexpr,
+    STAGES: tl.constexpr,
+):
     """Returns beta's gradient. It follows `prepare_kda` through the levels. At each, a token is the later one of all
     its pairs or the earlier one of all, so one product with a matrix and its mirror image serves both roles."""
     at, hv, record = head
     DTYPE: tl.constexpr = K[0].dtype.element_ty
-    SUMS: tl.constexpr = tl.float32 if DTYPE == tl.float32 else tl.float16
+    SUMS: tl.constexpr = tl.float32 if tl.float32 == DTYPE else tl.float16
     h, i, j = hv // (HEADS.HV // HEADS.H), tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
     beta = tl.load(ws.vector(Scales, record, ws.BETA, HEADS))
     k_norm = tl.load(ws.vector(Scales, record, ws.K_NORM, HEADS))
@@ -228,10 +254,15 @@ def gradients(
     DStates,
     Q,
     K,
-    Gates,
+    G,
+    ALog,
+    DtBias,
     Beta,
     Scales,
-    Out,
+    QSum,
+    KSum,
+    DG,
+    Sums,
     DQ,
     DK,
     DBeta,
@@ -243,26 +274,27 @@ def gradients(
     BV: tl.constexpr,
     STAGES: tl.constexpr,
 ):
-    """One program for each chunk and qk head. Out is (the running sums for q and for k, dg, Sums)."""
+    """One program for each chunk and qk head. QSum and KSum, the running sums over its value heads, may be DQ and DK."""
     GROUP: tl.constexpr = HEADS.HV // HEADS.H
     at, h = find_chunk(Chunks, tl.program_id(0) // HEADS.H, T), tl.program_id(0) % HEADS.H
     if at[2] <= 0:
         return
-    scanned = DO, DV, Errors, States, DStates
+    # Bundled only here: Triton 3.6 loses the constants of a nested tuple among a kernel's arguments.
+    scanned, gates, out = (DO, DV, Errors, States, DStates), (G, ALog, DtBias), (QSum, KSum, DG, Sums)
     for member in tl.range(GROUP, disable_licm=True):
         hv = h * GROUP + member
         head = at, hv, tl.program_id(0) * GROUP + member
         if HEADS.per_channel:
-            dbeta = _kda_head(Q, K, Gates, scanned, Scales, Out, head, scale, HEADS, ACT, BV, STAGES)
+            dbeta = _kda_head(Q, K, gates, scanned, Scales, out, head, scale, HEADS, ACT, BV, STAGES)
         else:
-            dbeta = _gdn_head(Q, K, Gates, scanned, Scales, Out, head, scale, HEADS, ACT, BV, STAGES)
+            dbeta = _gdn_head(Q, K, gates, scanned, Scales, out, head, scale, HEADS, ACT, BV, STAGES)
         if ACT.beta_sigmoid != 0:
             dbeta *= write_strength_slope(load_scalars(Beta, at, hv), ACT.beta_sigmoid)
         store_scalars(DBeta, at, hv, dbeta)
         tl.debug_barrier()  # other threads read the running sums next
-    if ACT.l2norm or Out[0][0].dtype != DQ[0].dtype:
-        _through_norm(Q, Out[0], DQ, ws.vector(Scales, tl.program_id(0) * GROUP, ws.Q_NORM, HEADS), at, h, HEADS, ACT)
-        _through_norm(K, Out[1], DK, ws.vector(Scales, tl.program_id(0) * GROUP, ws.K_NORM, HEADS), at, h, HEADS, ACT)
+    if ACT.l2norm or QSum[0].dtype != DQ[0].dtype:
+        _through_norm(Q, QSum, DQ, ws.vector(Scales, tl.program_id(0) * GROUP, ws.Q_NORM, HEADS), at, h, HEADS, ACT)
+        _through_norm(K, KSum, DK, ws.vector(Scales, tl.program_id(0) * GROUP, ws.K_NORM, HEADS), at, h, HEADS, ACT)
 
 
 def input_gradients(call: Prepared, scale: float, scanned: Scanned) -> Inputs:
@@ -287,10 +319,13 @@ def input_gradients(call: Prepared, scale: float, scanned: Scanned) -> Inputs:
         call.blocks(scanned.d_states, tiling.BV, _KB.value),
         strided(x.q),
         strided(x.k),
-        (strided(x.g), x.A_log, x.dt_bias),
+        strided(x.g),
+        x.A_log,
+        x.dt_bias,
         strided(x.beta),
         call.work.scales,
-        (*map(strided, (*running, dg)), sums),
+        *map(strided, (*running, dg)),
+        sums,
         *map(strided, (dq, dk, dbeta)),
         call.tables.chunks,
         x.q.shape[1],

@@ -96,7 +96,7 @@ def make_plan(x: Inputs, options: Options, hardware: Hardware, backward: bool = 
     activations = Activations(options.l2norm, options.gate_activation, lower_bound, options.beta_sigmoid)
     programs = B * HV * cdiv(V, 128)
     most_segments = hardware.processors // programs
-    fits = 4 * heads.BK * (heads.BK + 64) <= hardware.shared_bytes  # chaining holds a whole [K, K] map
+    fits = hardware.shared_bytes >= 4 * heads.BK * (heads.BK + 64)  # chaining holds a whole [K, K] map
     may_split = options.time_split and most_segments >= _FEWEST_SEGMENTS and fits
     span = chunks = cdiv(T, CHUNK)
     if may_split and chunks >= _FEWEST_SEGMENTS * _SHORTEST_SEGMENT:

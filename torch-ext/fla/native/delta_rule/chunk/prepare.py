@@ -34,7 +34,20 @@ def _merge(inverse, corners):
 
 @triton.jit(do_not_specialize=["T"])
 def prepare_gdn(
-    Q, K, Gates, Beta, Triangles, Scales, Chunks, T, scale, HEADS: tl.constexpr, ACT: tl.constexpr, SOLVE: tl.constexpr
+    Q,
+    K,
+    G,
+    ALog,
+    DtBias,
+    Beta,
+    Triangles,
+    Scales,
+    Chunks,
+    T,
+    scale,
+    HEADS: tl.constexpr,
+    ACT: tl.constexpr,
+    SOLVE: tl.constexpr,
 ):
     """One program for each record."""
     record = tl.program_id(0)
@@ -44,7 +57,7 @@ def prepare_gdn(
     k = load_tile(K, at, hv // (HEADS.HV // HEADS.H), 0, HEADS.K, HEADS.BK)
     q = load_tile(Q, at, hv // (HEADS.HV // HEADS.H), 0, HEADS.K, HEADS.BK)
     beta = load_beta(Beta, at, hv, ACT)
-    gate, total = running_gate(activate_gate(load_raw_gate(Gates, at, hv, 0, 1, HEADS), ACT))
+    gate, total = running_gate(activate_gate(load_raw_gate((G, ALog, DtBias), at, hv, 0, 1, HEADS), ACT))
     k_norm = inverse_norm(tl.sum(k.to(tl.float32) * k, 1), ACT)
     q_norm = inverse_norm(tl.sum(q.to(tl.float32) * q, 1), ACT)
     tail = ws.store_gdn_scales(Scales, record, gate, total, beta, k_norm, q_norm, scale, HEADS)
@@ -80,7 +93,9 @@ def _unit_blocks(X, at, h, DTYPE: tl.constexpr, HEADS: tl.constexpr, ACT: tl.con
 def prepare_kda(
     Q,
     K,
-    Gates,
+    G,
+    ALog,
+    DtBias,
     Beta,
     Triangles,
     Scales,
@@ -102,8 +117,8 @@ def prepare_kda(
     if at[2] <= 0:
         return
     DTYPE: tl.constexpr = Tiles.dtype.element_ty
-    KEYS: tl.constexpr = tl.float16 if SOLVE == tl.float16 else DTYPE
-    SUMS: tl.constexpr = tl.float32 if DTYPE == tl.float32 else tl.float16
+    KEYS: tl.constexpr = tl.float16 if tl.float16 == SOLVE else DTYPE
+    SUMS: tl.constexpr = tl.float32 if tl.float32 == DTYPE else tl.float16
     BLOCKS: tl.constexpr = HEADS.BK // 64
     k, k_norm = _unit_blocks(K, at, hv // (HEADS.HV // HEADS.H), KEYS, HEADS, ACT)
     q, q_norm = _unit_blocks(Q, at, hv // (HEADS.HV // HEADS.H), KEYS, HEADS, ACT)
@@ -118,7 +133,7 @@ def prepare_kda(
     Tiles += record.to(tl.int64) * (3 * 64 * HEADS.BK)
     g, kq = (), tl.zeros((64, 64), tl.float32)
     for b in tl.static_range(BLOCKS):
-        g += (activate_gate(load_raw_gate(Gates, at, hv, 64 * b, 64, HEADS), ACT).to(SUMS),)
+        g += (activate_gate(load_raw_gate((G, ALog, DtBias), at, hv, 64 * b, 64, HEADS), ACT).to(SUMS),)
         decay = tl.exp2(dot(gates_between(j, i, 0, SUMS), g[b]))
         tl.store(ws.decay_of(Scales, record, HEADS) + 64 * b + i + 0 * j, decay, j == 63)
         tl.store(Tiles + (ws.READ_KEYS * 64 * HEADS.BK + 64 * b) + o_tile, k[b] * decay)
@@ -151,12 +166,14 @@ def prepare(x: Inputs, scale: float, plan: Plan, tables: Tables) -> ws.Workspace
     work = ws.allocate(plan, x.q)
     # Unit keys keep every entry of A, P and T within float16's range, which has the digits that repeated keys need.
     narrow = plan.activations.l2norm and plan.dtype != torch.float32
-    inputs = strided(x.q), strided(x.k), (strided(x.g), x.A_log, x.dt_bias), strided(x.beta)
+    inputs = strided(x.q), strided(x.k), strided(x.g), x.A_log, x.dt_bias, strided(x.beta)
     args = *inputs, *(work if heads.per_channel else work[:2]), tables.chunks, x.q.shape[1], scale
     constants = {"HEADS": heads, "ACT": plan.activations, "num_stages": 1}
     if narrow and not heads.per_channel and plan.hardware.kind != "rocm":
         launch(prepare_gdn_in_a_warp, device, (plan.chunks * heads.H,), *args, **constants, num_warps=1)
     else:
         kernel = prepare_kda if heads.per_channel else prepare_gdn
-        launch(kernel, device, (plan.chunks * heads.HV,), *args, **constants, SOLVE=tl.float16 if narrow else tl.float32)
+        launch(
+            kernel, device, (plan.chunks * heads.HV,), *args, **constants, SOLVE=tl.float16 if narrow else tl.float32
+        )
     return work

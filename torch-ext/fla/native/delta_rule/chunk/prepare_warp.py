@@ -98,14 +98,16 @@ def _invert_tile(a_t):
 
 
 @triton.jit(do_not_specialize=["T"])
-def prepare_gdn_in_a_warp(Q, K, Gates, Beta, Triangles, Scales, Chunks, T, scale, HEADS: tl.constexpr, ACT: tl.constexpr):
+def prepare_gdn_in_a_warp(
+    Q, K, G, ALog, DtBias, Beta, Triangles, Scales, Chunks, T, scale, HEADS: tl.constexpr, ACT: tl.constexpr
+):
     """One program for each chunk and qk head."""
     GROUP: tl.constexpr = HEADS.HV // HEADS.H
     DTYPE: tl.constexpr = Triangles.dtype.element_ty
     at, h = find_chunk(Chunks, tl.program_id(0) // HEADS.H, T), tl.program_id(0) % HEADS.H
     if at[2] <= 0:
         return
-    g_next = activate_gate(load_raw_gate(Gates, at, h * GROUP, 0, 1, HEADS), ACT)
+    g_next = activate_gate(load_raw_gate((G, ALog, DtBias), at, h * GROUP, 0, 1, HEADS), ACT)
     beta_next = load_beta(Beta, at, h * GROUP, ACT)
     kk, qk, k_norm, q_norm = _gram_tiles(Q, K, at, h, HEADS, ACT)
     k_norms = _quarters(k_norm)
@@ -117,7 +119,7 @@ def prepare_gdn_in_a_warp(Q, K, Gates, Beta, Triangles, Scales, Chunks, T, scale
         gates, betas = _quarters(gate), _quarters(beta_next)
         if GROUP > 1:  # loaded a head ahead, as nothing else hides the wait
             hv_next = h * GROUP + tl.minimum(member + 1, GROUP - 1)
-            g_next = activate_gate(load_raw_gate(Gates, at, hv_next, 0, 1, HEADS), ACT)
+            g_next = activate_gate(load_raw_gate((G, ALog, DtBias), at, hv_next, 0, 1, HEADS), ACT)
             beta_next = load_beta(Beta, at, hv_next, ACT)
         diagonal, diagonal_t = (), ()
         for i in tl.static_range(4):

@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ...hardware import Hardware
 from ...launch import launch
 from ..call import Inputs, Options
 from . import workspace as ws
@@ -14,7 +15,6 @@ from .plan import CHUNK, Plan, Tiling, make_plan
 from .prepare import prepare
 from .tokens import tiled
 from .walk import state_tile, walk_backward, walk_forward
-from ...hardware import Hardware
 
 
 class Prepared(NamedTuple):

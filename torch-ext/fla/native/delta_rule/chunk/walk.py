@@ -94,7 +94,9 @@ def walk_forward(
 
 
 @triton.jit
-def walk_backward(ds, segment, Q, K, DO, Triangles, Scales, Tiles, DV, States, HEADS: tl.constexpr, STAGES: tl.constexpr):
+def walk_backward(
+    ds, segment, Q, K, DO, Triangles, Scales, Tiles, DV, States, HEADS: tl.constexpr, STAGES: tl.constexpr
+):
     """From the last chunk to the first, with dS the gradient of the state that leaves a chunk:
 
         dV = W^T dO + T^T beta (k exp(G_last - G)) dS

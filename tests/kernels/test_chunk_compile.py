@@ -1,0 +1,82 @@
+"""The chunked kernels compile for each target, use its matrix instructions, and fit its memories."""
+
+import pytest
+import torch
+from fla_bundle.native.delta_rule.call import Inputs, Options
+from fla_bundle.native.delta_rule.chunk import backward, forward, support
+from support.targets import TARGETS, compile_elsewhere
+
+MATRIX_INSTRUCTION = {
+    "sm80": "mma.sync",
+    "sm89": "mma.sync",
+    "sm90": "wgmma.mma_async",
+    "sm100": "tcgen05.mma",
+    "sm120": "mma.sync",
+    "gfx942": "v_mfma",
+    "gfx950": "v_mfma",
+}
+
+
+def launches(hardware, kda, dtype, K, V, HV, packed, lengths=(4096,), train=True):
+    def empty(*shape, dtype=getattr(torch, dtype)):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    for T in lengths:
+        x = Inputs(
+            *(empty(1, T, heads, size) for heads, size in ((HV // 2, K), (HV // 2, K), (HV, V))),
+            empty(1, T, HV, *([K] if kda else []), dtype=torch.float32),
+            empty(1, T, HV),
+            empty(HV),
+            empty(HV * (K if kda else 1)),
+            cu_seqlens=empty(4, dtype=torch.int32) if packed else None,
+        )
+        options = Options(0.1, l2norm=True, gate_activation=True, beta_sigmoid=1.0, output_final_state=True)
+        assert support.unsupported(x, options, hardware) is None
+        forward.forward(x, options, hardware)
+        if train:
+            backward.backward(x, options, hardware, x.v, None)
+
+
+def check(arch, kernels):
+    names = {kernel.name for kernel in kernels}
+    assert {"scan", "gradients"} <= names
+    for kernel in kernels:
+        assert kernel.shared <= TARGETS[arch][1] * 1024, kernel.name
+        assert kernel.tensor_memory <= 512, kernel.name
+        if kernel.name in ("scan", "summarise", "prepare_kda", "gradients"):
+            assert MATRIX_INSTRUCTION[arch] in kernel.assembly, kernel.name
+
+
+@pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
+@pytest.mark.parametrize("arch", ["sm80", "sm89", "sm90", "sm100", "gfx942", "gfx950"])
+def test_compiles_for_each_target(arch, kda):
+    few_heads = arch in ("sm89", "sm100", "gfx950")  # so that the time split's kernels are built too
+    kernels = compile_elsewhere(arch, launches, kda, "bfloat16", 128, 128, 4 if few_heads else 128, kda)
+    check(arch, kernels)
+    assert ("chain" in {kernel.name for kernel in kernels}) == few_heads
+    for kernel in kernels:
+        if kernel.name == "scan" and arch.startswith("sm"):
+            assert ("cp.async.bulk.tensor" in kernel.assembly) == (arch in ("sm90", "sm100"))
+            assert kernel.spilled == 0 or arch != "sm90"
+
+
+@pytest.mark.parametrize(("arch", "kda"), [("sm90", False), ("sm100", True), ("gfx950", False)])
+def test_compiles_with_the_newest_triton(arch, kda):
+    check(arch, compile_elsewhere(arch, launches, kda, "bfloat16", 128, 128, 4, kda, newest_triton=True))
+
+
+@pytest.mark.parametrize(
+    ("arch", "kda", "dtype", "K"),
+    [("sm100", False, "float16", 256), ("sm120", False, "float32", 64)],
+)
+def test_the_largest_supported_keys_fit(arch, kda, dtype, K):
+    check(arch, compile_elsewhere(arch, launches, kda, dtype, K, 64, 128, False))
+
+
+def test_a_new_length_compiles_nothing():
+    """The first call is too short to be split, and its odd sizes change what each stride is a multiple of."""
+    shape = False, "bfloat16", 60, 20, 2, False
+    first = compile_elsewhere("sm90", launches, *shape, [3], False)
+    later = compile_elsewhere("sm90", launches, *shape, [3, 1, 16, 64, 65, 4096, 100_001], False)
+    assert [kernel.name for kernel in later] == [kernel.name for kernel in first]
+    assert "summarise" in {kernel.name for kernel in first}
