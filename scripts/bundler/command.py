@@ -14,6 +14,10 @@ class Failure(Exception):
     """The command cannot go on. The message names the cause and, where there is one, the cure."""
 
 
+class Refusal(Failure):
+    """The command ran, and a rule of the project forbids what was asked."""
+
+
 def listing(heading: str, items: Iterable[str], limit: int = 20) -> str:
     lines = [f"  {item}" for item in items]
     if len(lines) > limit:
@@ -27,13 +31,13 @@ def redact(text: str) -> str:
 
 
 def run_main(main: Callable[[], int]) -> NoReturn:
-    """Exits with `main`'s status, or with one message and status 2 if it could not run."""
+    """Exits with `main`'s status, or with one message: status 1 for a refusal, and 2 if it could not run."""
     gc.disable()  # syntax trees have no cycles, and searching them for some doubles a sync's time
     try:
         sys.exit(main())
     except (Failure, OSError) as error:
         print(f"error: {redact(str(error))}", file=sys.stderr)
-        sys.exit(2)
+        sys.exit(1 if isinstance(error, Refusal) else 2)
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         sys.exit(130)

@@ -76,13 +76,16 @@ def statements(node: ast.AST, *, nested: bool = True) -> Iterator[ast.stmt]:
                     yield from statements(statement, nested=nested)
 
 
-def imports(path: str, data: bytes) -> Iterator[tuple[ast.stmt, Module, str | None]]:
+@functools.lru_cache(maxsize=2048)
+def imports(path: str, data: bytes) -> list[tuple[ast.stmt, Module, str | None]]:
     """Each import from inside the package: its statement, the module, and the name taken from it."""
+    found: list[tuple[ast.stmt, Module, str | None]] = []
     for node in statements(parse(path, data)):
         if isinstance(node, ast.ImportFrom) and (module := imported_module(path, node)) is not None:
-            yield from ((node, module, alias.name) for alias in node.names)
+            found += [(node, module, alias.name) for alias in node.names]
         elif isinstance(node, ast.Import):
-            yield from ((node, m, None) for alias in node.names if (m := own_module(alias.name)) is not None)
+            found += [(node, m, None) for alias in node.names if (m := own_module(alias.name)) is not None]
+    return found
 
 
 def bound_name(alias: ast.alias) -> str:

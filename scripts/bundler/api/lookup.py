@@ -1,7 +1,6 @@
 """Finding what a name means in a package's source, through re-exports and aliases. Only the files met are parsed."""
 
 import ast
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ..command import Failure
@@ -15,12 +14,12 @@ class Found:
     node: ast.AST | None = None  # a definition, an assigned value or an import from outside; None for the module
 
 
-def _bindings(scope: ast.AST) -> Iterator[ast.stmt]:
+def _bindings(scope: ast.AST) -> list[ast.stmt]:
     """A scope's statements, those that win first: later ones, but an `except` branch only as a last resort."""
     every = list(statements(scope, nested=False))
     handlers = [handler for node in every if isinstance(node, ast.Try) for handler in node.handlers]
     fallbacks = {node for handler in handlers for node in statements(handler, nested=False)}
-    return iter(sorted(reversed(every), key=lambda node: node in fallbacks))
+    return sorted(every, key=lambda node: (node in fallbacks, -node.lineno, -node.col_offset))
 
 
 class Package:
