@@ -28,6 +28,7 @@ OPS = {
 }
 # Against float32, a block in bfloat16 rounds a dozen times where an op rounds once or twice.
 TOLERANCE = 2e-2
+TRAINING_TOKENS = 4096  # the backward of transformers' KDA is quadratic in them, and is also the reference
 
 
 @dataclass(frozen=True)
@@ -181,10 +182,11 @@ def _latent(block: Block, request: Request, batch: int, context: int) -> Trial:
 def cases(request: Request) -> Iterator[Case]:
     if not importlib.util.find_spec("transformers"):
         return
-    batch, tokens, context = request.batch or 1, request.length or 8192, request.length or 32768
+    batch, context = request.batch or 1, request.length or 32768
     steps: list[tuple[int, str, Clock]] = [(batch, "eager", "host"), (request.batch or 64, "graph", "graph")]
     for block in LINEAR:
-        for op, setup in ("block-prefill", _prefill), ("block-train", _train):
+        for op, setup, length in ("block-prefill", _prefill, 8192), ("block-train", _train, TRAINING_TOKENS):
+            tokens = request.length or length
             yield Case(op, f"{block.label} {batch}×{tokens}", functools.partial(setup, block, request, batch, tokens))
         for size, label, clock in steps:
             decode = functools.partial(_decode, block, request, size)

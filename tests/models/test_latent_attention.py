@@ -150,3 +150,14 @@ def test_what_absorbing_would_lose_is_left_to_transformers(change, calls):
         with switched(model):
             assert torch.equal(continuation(model, [1], **kwargs), expected)
     assert not calls
+
+
+def test_decoding_under_autocast(calls):
+    model = build("deepseek_v3")
+    exact = continuation(model, [1, 1])
+    with torch.autocast(DEVICE, torch.bfloat16):
+        theirs = continuation(model, [1, 1])
+        with switched(model):
+            ours = continuation(model, [1, 1])
+    assert relative_error(ours, exact) < 1.25 * relative_error(theirs, exact)
+    assert calls["mla_decode_fwd"] == 4

@@ -11,12 +11,14 @@ from support.models import (
     CONFIGS,
     HIDDEN,
     LINEAR,
+    VOCABULARY,
     build,
     cache_keyword,
     linear_block,
     parameter_gradients,
     switched,
     tokens,
+    without_interpreter,
 )
 
 
@@ -30,6 +32,14 @@ def assert_all_close(got, expected, bound=BOUND):
     assert got.keys() == expected.keys()
     errors = {key: relative_error(got[key], expected[key]) for key in expected}
     assert all(error < bound for error in errors.values()), errors
+
+
+def assert_as_accurate(ours, theirs, exact):
+    def error(result, keys):
+        return relative_error(*(torch.cat([side[key].float().flatten() for key in keys]) for side in (result, exact)))
+
+    for keys in ["logits"], [key for key in exact if key != "logits"]:
+        assert error(ours, keys) < 1.25 * error(theirs, keys)
 
 
 def training_step(model, ids, **kwargs):
@@ -56,12 +66,7 @@ def test_bfloat16_is_about_as_accurate_as_transformers_own(name):
     theirs = training_step(model.bfloat16(), ids)
     with switched(model):
         ours = training_step(model, ids)
-
-    def error(result, keys):
-        return relative_error(*(torch.cat([side[key].float().flatten() for key in keys]) for side in (result, exact)))
-
-    for keys in ["logits"], [key for key in exact if key != "logits"]:
-        assert error(ours, keys) < 1.25 * error(theirs, keys)
+    assert_as_accurate(ours, theirs, exact)
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -186,3 +191,28 @@ def test_the_block_never_waits_for_the_gpu(name):
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert all(output.isfinite().all() for output in outputs)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "kimi_linear"])
+def test_mixed_precision_with_gradient_checkpointing(name):
+    model, ids = build(name).train(), tokens(1, 40)
+    exact = training_step(model, ids)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    with torch.autocast(DEVICE, torch.bfloat16), without_interpreter():
+        theirs = training_step(model, ids)
+        with switched(model):
+            ours = training_step(model, ids)
+    assert_as_accurate(ours, theirs, exact)
+
+
+@pytest.mark.skipif(
+    not hasattr(transformers.Cache, "get_recurrent_states_to_keep"), reason="needs a newer transformers"
+)
+@pytest.mark.parametrize("name", ["qwen3_5", "kimi_linear"])
+def test_speculative_decoding_rolls_the_cache_back(name, calls):
+    model, ids = build(name), torch.arange(1, VOCABULARY, device=DEVICE)[None]  # every token has a draft to follow it
+    expected = model.generate(ids, max_new_tokens=6, do_sample=False)
+    with without_interpreter(), switched(model):
+        got = model.generate(ids, max_new_tokens=6, do_sample=False, prompt_lookup_num_tokens=3)
+    assert torch.equal(got, expected)
+    assert calls[ops_of(name)[0]] > 1

@@ -5,7 +5,7 @@ import triton.language as tl
 
 
 @triton.jit
-def activate(b_z, ACTIVATION: tl.constexpr):
+def activate(b_z: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """f(z) and f'(z) in float32, where f is "silu", "sigmoid" or "none"."""
     if ACTIVATION == "none":
         b_value, b_slope = b_z, 1.0

@@ -10,6 +10,9 @@ bias: [D]. history: [B, D, SPAN], the inputs before token 0, which belong to its
 starts wherever it changes.
 """
 
+# Tuples grow in unrolled loops, and a test of one optional pointer stands for others.
+# mypy: disable-error-code="assignment, misc, operator, var-annotated"
+
 from typing import NamedTuple
 
 import torch
@@ -24,7 +27,9 @@ from ..tensors import dense, empty_channels_last
 
 
 @triton.jit
-def _load_filter(weight, bias, o_d, m_d, W: tl.constexpr):
+def _load_filter(
+    weight: tl.tensor, bias: tl.tensor | None, o_d: tl.tensor, m_d: tl.tensor, W: tl.constexpr
+) -> tuple[tl.tuple, tl.tensor]:
     taps = ()
     for j in tl.static_range(W):
         taps = taps + (tl.load(weight + o_d * W + j, m_d, 0).to(tl.float32),)
@@ -36,7 +41,9 @@ def _load_filter(weight, bias, o_d, m_d, W: tl.constexpr):
 
 
 @triton.jit
-def _load_rows(p_rows, stride, first, stop, m_d, ROWS: tl.constexpr):
+def _load_rows(
+    p_rows: tl.tensor, stride: tl.tensor, first: tl.tensor, stop: tl.tensor, m_d: tl.tensor, ROWS: tl.constexpr
+) -> tl.tuple:
     """Several tokens at once, before any store, so that their loads are in flight together."""
     rows = ()
     for i in tl.static_range(ROWS):
@@ -45,7 +52,9 @@ def _load_rows(p_rows, stride, first, stop, m_d, ROWS: tl.constexpr):
 
 
 @triton.jit
-def _load_ages(seq_idx, row, first, T, age, ROWS: tl.constexpr):
+def _load_ages(
+    seq_idx: tl.tensor | None, row: tl.tensor, first: tl.tensor, T: tl.tensor, age: tl.tensor, ROWS: tl.constexpr
+) -> tl.tuple:
     """How many tokens of its own sequence precede each of ROWS tokens, given `age` for the token before them."""
     ages = ()
     if seq_idx is not None:
@@ -61,7 +70,19 @@ def _load_ages(seq_idx, row, first, T, age, ROWS: tl.constexpr):
 
 
 @triton.jit
-def _load_past(p_x, stride_t, history, seq_idx, row, start, T, D, o_d, m_d, SPAN: tl.constexpr):
+def _load_past(
+    p_x: tl.tensor,
+    stride_t: tl.tensor,
+    history: tl.tensor | None,
+    seq_idx: tl.tensor | None,
+    row: tl.tensor,
+    start: tl.tensor,
+    T: tl.tensor,
+    D: tl.tensor,
+    o_d: tl.tensor,
+    m_d: tl.tensor,
+    SPAN: tl.constexpr,
+) -> tuple[tl.tuple, tl.tensor]:
     """The SPAN inputs before token `start`, oldest first, and the age of the last of them."""
     past = ()
     for i in tl.static_range(SPAN):
@@ -74,7 +95,7 @@ def _load_past(p_x, stride_t, history, seq_idx, row, start, T, D, o_d, m_d, SPAN
 
 
 @triton.jit
-def _within_sequence(b_term, age, seq_idx, DISTANCE: tl.constexpr):
+def _within_sequence(b_term: tl.tensor, age: tl.tensor, seq_idx: tl.tensor | None, DISTANCE: tl.constexpr) -> tl.tensor:
     """A term that links a token to the one DISTANCE before it, or 0 if a sequence starts between them."""
     if seq_idx is not None and DISTANCE > 0:
         b_term = tl.where(age >= DISTANCE, b_term, 0.0)
@@ -82,7 +103,15 @@ def _within_sequence(b_term, age, seq_idx, DISTANCE: tl.constexpr):
 
 
 @triton.jit
-def _convolve(window, taps, b_bias, age, seq_idx, W: tl.constexpr, DILATION: tl.constexpr):
+def _convolve(
+    window: tl.tuple,
+    taps: tl.tuple,
+    b_bias: tl.tensor,
+    age: tl.tensor,
+    seq_idx: tl.tensor | None,
+    W: tl.constexpr,
+    DILATION: tl.constexpr,
+) -> tuple[tl.tensor, tl.tuple]:
     """z of the last token of `window`, and the input under each tap."""
     b_z, inputs = b_bias, ()
     for j in tl.static_range(W):
@@ -92,7 +121,7 @@ def _convolve(window, taps, b_bias, age, seq_idx, W: tl.constexpr, DILATION: tl.
 
 
 @triton.jit
-def _locate(T, D, tile_tokens, BD: tl.constexpr):
+def _locate(T: tl.tensor, D: tl.tensor, tile_tokens: tl.tensor, BD: tl.constexpr) -> tuple[tl.tensor, ...]:
     """This program's tile (counted over the batch), batch row, first token and channels."""
     blocks, tiles = tl.cdiv(D, BD), tl.cdiv(T, tile_tokens)
     tile = tl.program_id(0) // blocks
@@ -101,28 +130,28 @@ def _locate(T, D, tile_tokens, BD: tl.constexpr):
 
 
 @triton.jit
-def _channels_of(x, strides, row, o_d):
+def _channels_of(x: tl.tensor, strides: tl.tuple, row: tl.tensor, o_d: tl.tensor) -> tl.tensor:
     return x + row * strides[0] + o_d.to(tl.int64) * strides[1]
 
 
 @triton.jit(do_not_specialize=["T", "tile_tokens"])
 def conv_forward_kernel(
-    x,
-    weight,
-    bias,
-    history,
-    seq_idx,
-    y,
-    x_strides,
-    T,
-    D,
-    tile_tokens,
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor | None,
+    history: tl.tensor | None,
+    seq_idx: tl.tensor | None,
+    y: tl.tensor,
+    x_strides: tl.tuple,
+    T: tl.tensor,
+    D: tl.tensor,
+    tile_tokens: tl.tensor,
     W: tl.constexpr,
     DILATION: tl.constexpr,
     ACTIVATION: tl.constexpr,
     BD: tl.constexpr,
     ROWS: tl.constexpr,
-):
+) -> None:
     """One program for each `tile_tokens` tokens of BD channels."""
     SPAN: tl.constexpr = (W - 1) * DILATION
     _, row, start, o_d = _locate(T, D, tile_tokens, BD)
@@ -146,26 +175,26 @@ def conv_forward_kernel(
 
 @triton.jit(do_not_specialize=["T", "tile_tokens"])
 def conv_backward_kernel(
-    x,
-    weight,
-    bias,
-    history,
-    seq_idx,
-    dy,
-    dx,
-    dhistory,
-    partials,
-    x_strides,
-    dy_strides,
-    T,
-    D,
-    tile_tokens,
+    x: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor | None,
+    history: tl.tensor | None,
+    seq_idx: tl.tensor | None,
+    dy: tl.tensor,
+    dx: tl.tensor,
+    dhistory: tl.tensor | None,
+    partials: tl.tensor,
+    x_strides: tl.tuple,
+    dy_strides: tl.tuple,
+    T: tl.tensor,
+    D: tl.tensor,
+    tile_tokens: tl.tensor,
     W: tl.constexpr,
     DILATION: tl.constexpr,
     ACTIVATION: tl.constexpr,
     BD: tl.constexpr,
     ROWS: tl.constexpr,
-):
+) -> None:
     """Recomputes z, and spreads dz_t = dy_t · activation'(z_t) over the inputs under its taps.
 
     A token's dx is complete SPAN tokens later, so a program reads that far past its tile. partials: [tiles, W + 1, D],
@@ -223,7 +252,15 @@ def conv_backward_kernel(
 
 
 @triton.jit
-def _load_joined(p_state, state_stride_l, p_x, x_stride_t, o_i, mask, L: tl.constexpr):
+def _load_joined(
+    p_state: tl.tensor,
+    state_stride_l: tl.tensor,
+    p_x: tl.tensor,
+    x_stride_t: tl.tensor,
+    o_i: tl.tensor,
+    mask: tl.tensor,
+    L: tl.constexpr,
+) -> tl.tensor:
     """Columns `o_i` of the state followed by the new inputs."""
     b_old = tl.load(p_state + o_i * state_stride_l, mask & (o_i < L), 0)
     b_new = tl.load(p_x + (o_i - L) * x_stride_t, mask & (o_i >= L), 0)
@@ -232,21 +269,21 @@ def _load_joined(p_state, state_stride_l, p_x, x_stride_t, o_i, mask, L: tl.cons
 
 @triton.jit(do_not_specialize=["T"])
 def conv_update_kernel(
-    x,
-    state,
-    weight,
-    bias,
-    y,
-    x_strides,
-    state_strides,
-    T,
-    D,
+    x: tl.tensor,
+    state: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor | None,
+    y: tl.tensor,
+    x_strides: tl.tuple,
+    state_strides: tl.tuple,
+    T: tl.tensor,
+    D: tl.tensor,
     L: tl.constexpr,
     W: tl.constexpr,
     ACTIVATION: tl.constexpr,
     BD: tl.constexpr,
     BL: tl.constexpr,
-):
+) -> None:
     """Decoding: a few tokens after `state` [B, D, L], the last L inputs, which moves on in place. Any strides."""
     blocks = tl.cdiv(D, BD)
     row = (tl.program_id(0) // blocks).to(tl.int64)
@@ -284,7 +321,7 @@ UPDATE_CHANNELS = 128
 
 def _plan(
     hardware: Hardware, tiling: Tiling, x: Tensor, width: int, dilation: int, activation: str
-) -> tuple[int, int, int, dict[str, int | str]]:
+) -> tuple[int, int, int, dict[str, object]]:
     """Tiles in the batch, programs for each tile, tokens in a tile, and the kernel's constants."""
     batch, channels, tokens = x.shape
     lanes = 64 if hardware.kind == "rocm" else 32

@@ -92,7 +92,7 @@ class _Convolution(torch.autograd.Function):
         _save(ctx, inputs)
         return _forward(*inputs)
 
-    backward = staticmethod(torch.autograd.function.once_differentiable(_gradients))
+    backward: Any = staticmethod(torch.autograd.function.once_differentiable(_gradients))
 
 
 def convolve(*inputs: Any) -> Tensor:

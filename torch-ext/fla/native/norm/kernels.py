@@ -17,12 +17,14 @@ from ..tensors import dense
 
 
 @triton.jit
-def _load_tile(p, stride, o_n, o_d, mask):
+def _load_tile(p: tl.tensor, stride: tl.tensor, o_n: tl.tensor, o_d: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(p + o_n * stride + o_d, mask, 0).to(tl.float32)
 
 
 @triton.jit
-def _normalise(b_x, b_weight, bias, o_d, eps, D: tl.constexpr):
+def _normalise(
+    b_x: tl.tensor, b_weight: tl.tensor, bias: tl.tensor | None, o_d: tl.tensor, eps: tl.tensor, D: tl.constexpr
+) -> tuple[tl.tensor, ...]:
     """1 / rms, n, and n · weight + bias."""
     b_scale = tl.rsqrt(tl.sum(b_x * b_x, 1, keep_dims=True) * (1 / D) + eps)
     b_normed = b_x * b_scale
@@ -34,20 +36,20 @@ def _normalise(b_x, b_weight, bias, o_d, eps, D: tl.constexpr):
 
 @triton.jit(do_not_specialize=["N"])
 def norm_forward_kernel(
-    x,
-    g,
-    weight,
-    bias,
-    y,
-    x_stride,
-    g_stride,
-    N,
-    eps,
+    x: tl.tensor,
+    g: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor | None,
+    y: tl.tensor,
+    x_stride: tl.tensor,
+    g_stride: tl.tensor,
+    N: tl.tensor,
+    eps: tl.tensor,
     D: tl.constexpr,
     ACTIVATION: tl.constexpr,
     BN: tl.constexpr,
     BD: tl.constexpr,
-):
+) -> None:
     """One program for each BN rows."""
     o_n = tl.program_id(0).to(tl.int64) * BN + tl.arange(0, BN)[:, None]
     o_d = tl.arange(0, BD)[None, :]
@@ -60,24 +62,24 @@ def norm_forward_kernel(
 
 @triton.jit(do_not_specialize=["N"])
 def norm_backward_kernel(
-    x,
-    g,
-    weight,
-    bias,
-    dy,
-    dx,
-    dg,
-    partials,
-    x_stride,
-    g_stride,
-    dy_stride,
-    N,
-    eps,
+    x: tl.tensor,
+    g: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor | None,
+    dy: tl.tensor,
+    dx: tl.tensor,
+    dg: tl.tensor,
+    partials: tl.tensor,
+    x_stride: tl.tensor,
+    g_stride: tl.tensor,
+    dy_stride: tl.tensor,
+    N: tl.tensor,
+    eps: tl.tensor,
     D: tl.constexpr,
     ACTIVATION: tl.constexpr,
     BN: tl.constexpr,
     BD: tl.constexpr,
-):
+) -> None:
     """The programs take turns at tiles of BN rows.
 
     partials: [programs, 1 or 2, D], each one's share of the gradients of the weight and, if there is one, the bias.
@@ -112,7 +114,7 @@ BACKWARD_TILE = 1024
 BACKWARD_PROGRAMS = 8  # for each processor
 
 
-def _plan(x: Tensor, tile: int, activation: str) -> tuple[int, dict[str, int | str]]:
+def _plan(x: Tensor, tile: int, activation: str) -> tuple[int, dict[str, object]]:
     """The number of tiles, and the kernel's constants."""
     rows, channels = x.shape
     block = 1 << (channels - 1).bit_length()

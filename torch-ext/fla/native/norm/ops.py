@@ -67,7 +67,7 @@ class _Norm(torch.autograd.Function):
         _save(ctx, inputs)
         return _forward(*inputs)
 
-    backward = staticmethod(torch.autograd.function.once_differentiable(_gradients))
+    backward: Any = staticmethod(torch.autograd.function.once_differentiable(_gradients))
 
 
 def normalise(*inputs: Any) -> Tensor:
