@@ -18,17 +18,17 @@ MATRIX_INSTRUCTION = {
 
 
 def launches(hardware, kda, dtype, K, V, HV, packed, lengths=(4096,), train=True):
-    def empty(*shape, dtype=getattr(torch, dtype)):
-        return torch.empty(shape, dtype=dtype, device="meta")
+    def empty(*shape, kind=dtype):
+        return torch.empty(shape, dtype=getattr(torch, kind), device="meta")
 
     for T in lengths:
         x = Inputs(
             *(empty(1, T, heads, size) for heads, size in ((HV // 2, K), (HV // 2, K), (HV, V))),
-            empty(1, T, HV, *([K] if kda else []), dtype=torch.float32),
+            empty(1, T, HV, *([K] if kda else []), kind="float32"),
             empty(1, T, HV),
             empty(HV),
             empty(HV * (K if kda else 1)),
-            cu_seqlens=empty(4, dtype=torch.int32) if packed else None,
+            cu_seqlens=empty(4, kind="int32") if packed else None,
         )
         options = Options(0.1, l2norm=True, gate_activation=True, beta_sigmoid=1.0, output_final_state=True)
         assert support.unsupported(x, options, hardware) is None
@@ -67,7 +67,7 @@ def test_compiles_with_the_newest_triton(arch, kda):
 
 @pytest.mark.parametrize(
     ("arch", "kda", "dtype", "K"),
-    [("sm100", False, "float16", 256), ("sm120", False, "float32", 64)],
+    [("sm90", True, "float16", 256), ("sm120", False, "float32", 64)],
 )
 def test_the_largest_supported_keys_fit(arch, kda, dtype, K):
     check(arch, compile_elsewhere(arch, launches, kda, dtype, K, 64, 128, False))

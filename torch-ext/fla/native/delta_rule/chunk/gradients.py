@@ -274,7 +274,7 @@ def gradients(
     BV: tl.constexpr,
     STAGES: tl.constexpr,
 ):
-    """One program for each chunk and qk head. QSum and KSum, the running sums over its value heads, may be DQ and DK."""
+    """One program for each chunk and qk head. QSum and KSum, which sum over its value heads, may be DQ and DK."""
     GROUP: tl.constexpr = HEADS.HV // HEADS.H
     at, h = find_chunk(Chunks, tl.program_id(0) // HEADS.H, T), tl.program_id(0) % HEADS.H
     if at[2] <= 0:

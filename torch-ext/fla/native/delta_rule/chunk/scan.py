@@ -51,15 +51,20 @@ def channels_last(x: torch.Tensor) -> torch.Tensor:
     return x if x.ndim == 3 or x.stride(3) == 1 else x.contiguous()
 
 
-def prepare_call(x: Inputs, options: Options, hardware: Hardware, backward: bool = False) -> Prepared:
+def dense_where_needed(x: Inputs, options: Options) -> Inputs:
+    """The kernels take any strides between tokens, heads and batches, and nowhere else."""
     activated = options.gate_activation
-    x = Inputs(
+    return Inputs(
         *map(channels_last, x[:5]),
         x.A_log.contiguous() if activated and x.A_log is not None else None,
         x.dt_bias.contiguous() if activated and x.dt_bias is not None else None,
         None if x.initial_state is None else x.initial_state.float().contiguous(),
         None if x.cu_seqlens is None else x.cu_seqlens.contiguous(),
     )
+
+
+def prepare_call(x: Inputs, options: Options, hardware: Hardware, backward: bool = False) -> Prepared:
+    x = dense_where_needed(x, options)
     plan = make_plan(x, options, hardware, backward)
     tables = make_tables(plan, x.cu_seqlens, x.q.shape[1])
     return Prepared(x, plan, tables, prepare(x, float(options.scale), plan, tables), options.state_v_first)

@@ -17,7 +17,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 _constant = functools.lru_cache(maxsize=1024)(tl.constexpr)
 
 
-def _strides(x: torch.Tensor) -> tuple[int, int, int]:
+def axis_strides(x: torch.Tensor) -> tuple[int, int, int]:
     """Of the batch, token and head axes. Torch leaves the stride of an axis of size 1 arbitrary."""
     batch, token, head = x.stride()[:3]
     return batch if x.shape[0] > 1 else token, token, head if x.shape[2] > 1 else token
@@ -26,7 +26,7 @@ def _strides(x: torch.Tensor) -> tuple[int, int, int]:
 def strided(x: torch.Tensor) -> tuple[Any, ...]:
     """The batch and head strides may grow with T. Triton recompiles when a number stops being a multiple of 16, so
     they travel in sixteenths of `unit`, the alignment that they share with the token stride."""
-    batch, token, head = _strides(x)
+    batch, token, head = axis_strides(x)
     bits = batch | token | head | 16 if x.ndim == 4 else 1
     unit = bits & -bits
     return x, batch * 16 // unit, head * 16 // unit, _constant(token), _constant(unit)
@@ -34,7 +34,7 @@ def strided(x: torch.Tensor) -> tuple[Any, ...]:
 
 def tiled(x: torch.Tensor, width: int, tma: bool, packed: bool) -> Any:
     """A descriptor of tiles `width` channels wide where TMA can address `x`, and `strided(x)` elsewhere."""
-    batch, token, head = _strides(x)
+    batch, token, head = axis_strides(x)
     if not tma or min(batch, token, head) == 0 or (x.data_ptr() | (batch | token | head) * x.itemsize) & 15:
         return strided(x)
     if packed:

@@ -1,0 +1,97 @@
+"""What the public functions' tests cannot reach in the chunked kernels, or cannot reach without a GPU."""
+
+import random
+from itertools import accumulate, pairwise
+
+import pytest
+import torch
+from fla_bundle.native.delta_rule.call import Inputs, Options
+from fla_bundle.native.delta_rule.chunk import backward, forward, pieces, plan
+from fla_bundle.native.hardware import Hardware, describe
+from support.delta_rule import DEVICE, GPU, among_nans, assert_close, both_kinds, exact, make, results
+
+HARDWARE = describe(torch.empty(0, device=DEVICE).device)
+
+
+class Direct(torch.autograd.Function):
+    """The kernels without the router, which in the interpreter allows only float32."""
+
+    @staticmethod
+    def forward(ctx, *tensors):
+        ctx.x = Inputs(*tensors[:5], initial_state=tensors[5], cu_seqlens=tensors[6])
+        ctx.options = Options(ctx.x.q.shape[3] ** -0.5, l2norm=True, output_final_state=True)
+        return forward.forward(ctx.x, ctx.options, HARDWARE)[:2]
+
+    @staticmethod
+    def backward(ctx, d_o, d_final):
+        gradients = backward.backward(ctx.x, ctx.options, HARDWARE, d_o, d_final)
+        return *gradients[:5], gradients.initial_state, None
+
+
+def direct(q, k, v, g, beta, initial_state, cu_seqlens=None, **_):
+    return Direct.apply(q, k, v, g, beta, initial_state, cu_seqlens)
+
+
+@both_kinds
+def test_float16_with_many_value_heads_to_a_key_head(kind):
+    """16 bits take the one-warp preparation, and a large group sums its gradients in a wider buffer."""
+    x = make(kind, 70, heads=(1, 5), sizes=(96, 32), dtype=torch.float16)
+    assert_close(results(direct, x, gradients=True), results(exact, x, gradients=True), 2e-3)
+
+
+@both_kinds
+def test_beta_of_zero_has_a_gradient(kind):
+    x = make(kind, 70)
+    x["beta"][:, ::3] = 0
+    actual, expected = results(direct, x, gradients=True), results(exact, x, gradients=True)
+    at_zero = ({"d_beta": found["d_beta"][:, ::3]} for found in (actual, expected))
+    assert_close(*at_zero, 8e-3 if GPU else 1e-4)
+
+
+@both_kinds
+def test_a_packed_batch_is_split_along_time(kind, monkeypatch):
+    monkeypatch.setattr(plan, "_SHORTEST_SEGMENT", 1)
+    x = make(kind, [3, 0, 200, 70])
+    inputs = Inputs(*(x[name] for name in Inputs._fields[:5]), cu_seqlens=x["cu_seqlens"])
+    assert plan.make_plan(inputs, Options(1.0), HARDWARE).split
+    assert_close(results(direct, x, gradients=True), results(exact, x, gradients=True), 8e-3 if GPU else 1e-4)
+
+
+@pytest.mark.parametrize("bounds", [[0, 130, 0, 130], [-5, 60, 10, 900], [130, 100, 50, 0]])
+def test_wrong_boundaries_stay_inside_the_tensors(bounds):
+    """The host never reads them on a GPU. The results mean nothing, but no NaN from beside the inputs is in them."""
+    x = make("gdn", [40, 40, 50])
+    x["cu_seqlens"] = torch.tensor(bounds, dtype=torch.int32, device=DEVICE)
+    for name in ("q", "k", "v"):
+        x[name] = among_nans(x[name].flatten(2)).unflatten(2, x[name].shape[2:])
+    inputs = Inputs(*(x[name] for name in Inputs._fields[:5]), cu_seqlens=x["cu_seqlens"])
+    call_plan = plan.make_plan(inputs, Options(1.0), HARDWARE)
+    tables = pieces.make_tables(call_plan, x["cu_seqlens"], 130)
+    for _, first, left, chunk, *_ in torch.cat(tables[:2]).view(-1, 8).tolist():
+        assert left == 0 or (0 <= first <= 130 - left and chunk + plan.cdiv(left, 64) <= call_plan.chunks)
+    assert direct(**x)[1].isfinite().all()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_tables_cover_each_token_once(seed):
+    rng = random.Random(seed)
+    lengths = [rng.choice([0, 1, 63, 64, 65, 128, rng.randrange(3000)]) for _ in range(rng.choice([1, 7, 150]))]
+    bounds = list(accumulate(lengths, initial=rng.randrange(3)))
+    T = bounds[-1] + rng.randrange(1, 100)
+    cu_seqlens = torch.tensor(bounds, device=DEVICE)
+    like = torch.empty(1, T, 1, 64, device="meta")
+    inputs = Inputs(like, like, like, like, like, cu_seqlens=cu_seqlens)
+    call_plan = plan.make_plan(inputs, Options(1.0), Hardware("cuda", "sm90", 132, 1 << 20))
+    tables = pieces.make_tables(call_plan, cu_seqlens, T)
+
+    chunks, segments = [], []
+    for n, (start, end) in enumerate(pairwise(bounds)):
+        for place, first in enumerate(range(start, end, 64 * call_plan.span) or [start]):
+            segments.append([n, first, end - first, len(chunks) + place * call_plan.span, place])
+        chunks += [[n, first, end - first, len(chunks) + c, c] for c, first in enumerate(range(start, end, 64))]
+    for table, expected in ((tables.chunks, chunks), (tables.segments, segments)):
+        rows = table.view(-1, 8)[:, :5]
+        assert rows[: len(expected)].tolist() == expected
+        assert (rows[len(expected) :, 2] == 0).all()
+        assert (rows[len(expected) :, 4] == -1).all()
+    assert tables.first_segments.tolist() == [slot for slot, row in enumerate(segments) if row[4] == 0]
