@@ -1,6 +1,7 @@
 """GDN and KDA over whole sequences, against the recurrence: one table of cases on every route."""
 
 import threading
+from itertools import product
 
 import pytest
 import torch
@@ -32,6 +33,17 @@ from support.delta_rule import (
     results,
 )
 
+
+def on_gpu(*values):
+    """A case that would add only time in the interpreter."""
+    return pytest.param(*values, marks=pytest.mark.gpu)
+
+
+# In the interpreter, upstream's KDA takes ten times as long as the other routes.
+every_route_and_kind = pytest.mark.parametrize(
+    ("backend", "kind"),
+    [*product(["triton", "torch"], ["gdn", "kda"]), ("upstream", "gdn"), on_gpu("upstream", "kda")],
+)
 CASES = {
     "batch": (70, {"batch": 2}),
     "packed": ([65, 0, 7], {}),
@@ -45,19 +57,16 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_outputs_and_gradients(backend, kind, case):
     lengths, options = CASES[case]
-    if backend == "upstream" and case != "fused activations, V first":
-        check(on(backend, CHUNK[kind]), make(kind, lengths, **options))  # its backward is slow to compile or interpret
-    else:
-        check(on(backend, CHUNK[kind]), make(kind, lengths, **options), gradients=True)
+    if (backend, kind, GPU) == ("upstream", "kda", False):
+        lengths = [3, 9] if isinstance(lengths, list) else 12
+    check(on(backend, CHUNK[kind]), make(kind, lengths, **options), gradients=backend != "upstream" or options is FUSED)
 
 
 @our_routes
 @both_kinds
-@pytest.mark.parametrize("options", [{}, FUSED], ids=["plain", "fused"])
+@pytest.mark.parametrize("options", [{}, on_gpu(FUSED)], ids=["plain", "fused"])
 def test_a_long_sequence_with_few_heads(backend, kind, options):
     """Long enough to be split along time."""
-    if options and not GPU:
-        pytest.skip("slow in the interpreter")
     length = 2100 if GPU else 530
     check(on(backend, CHUNK[kind]), make(kind, [length, 70] if options else length, **options), gradients=True)
 
@@ -98,7 +107,7 @@ def test_the_torch_route_takes_bfloat16_and_float64(kind):
 
 @our_routes
 @both_kinds
-@pytest.mark.parametrize("sizes", [(60, 100), (96, 192), (100, 64), (64, 64), (256, 128)], ids=str)
+@pytest.mark.parametrize("sizes", [(60, 100), (96, 192), on_gpu((100, 64)), on_gpu((64, 64)), (256, 128)], ids=str)
 def test_head_sizes_with_nan_next_to_every_input(backend, kind, sizes):
     x = make(kind, 67, sizes=sizes, heads=HEADS if GPU else (1, 1))
     x.update({name: among_nans(x[name]) for name in (*TOKENS, "initial_state")})
@@ -106,12 +115,9 @@ def test_head_sizes_with_nan_next_to_every_input(backend, kind, sizes):
 
 
 @our_routes
-@both_kinds
 @pytest.mark.parametrize("packed", [False, True], ids=["fixed", "packed"])
-@pytest.mark.parametrize("ratio", [1, 2, 3, 4, 8])
+@pytest.mark.parametrize(("kind", "ratio"), [*product(["kda"], [1, 2, 3, 4, 8]), ("gdn", 3), on_gpu("gdn", 8)])
 def test_grouped_value_heads_in_outputs_and_each_chunks_state(backend, kind, packed, ratio):
-    if kind == "gdn" and backend == "triton" and ratio not in (3, 8):
-        pytest.skip("KDA's cases run the same code")
     x = make(kind, [65, 3] if packed else 66, heads=(2, 2 * ratio), return_intermediate_states=True)
     assert check(on(backend, CHUNK[kind]), x)["states"].dtype == DTYPE
 
@@ -122,8 +128,7 @@ def test_gradients_sum_over_an_odd_group_of_heads(backend, kind):
     check(on(backend, CHUNK[kind]), make(kind, 66 if GPU else 20, heads=(2, 6)), gradients=True)
 
 
-@all_routes
-@both_kinds
+@every_route_and_kind
 def test_intermediate_states_with_a_static_shape(backend, kind):
     x = make(kind, [64, 0, 66], **FUSED, return_intermediate_states=True)
     trimmed = check(on(backend, CHUNK[kind]), x)["states"]
@@ -137,13 +142,17 @@ def test_chunk_size_spaces_the_intermediate_states(kind, chunk_size):
     check(on("torch", CHUNK[kind]), make(kind, [40, 33], return_intermediate_states=True, chunk_size=chunk_size))
 
 
-@our_routes
 @both_kinds
-@pytest.mark.parametrize("length", [1, 17, 63, 64, 65, 129])
-@pytest.mark.parametrize("gate", [0, -6, -1000, "mixed"])
+@pytest.mark.parametrize(
+    ("backend", "length", "gate"),
+    [
+        (backend, length, gate)
+        if backend == "torch" or gate == "mixed" or length == 17
+        else on_gpu(backend, length, gate)
+        for backend, length, gate in product(["triton", "torch"], [1, 17, 63, 64, 65, 129], [0, -6, -1000, "mixed"])
+    ],
+)
 def test_extreme_gates(backend, kind, length, gate):
-    if backend == "triton" and not GPU and gate != "mixed" and length not in (1, 65):
-        pytest.skip("the mixed gate covers this length")
     x = make(kind, length)
     levels = torch.tensor([0.0, -6.0, -1000.0] if gate == "mixed" else [gate], device=DEVICE)
     pattern = torch.arange(x["g"].shape[3], device=DEVICE) if kind == "kda" else torch.arange(length)[:, None] // 5
@@ -161,8 +170,7 @@ def test_weak_gates_after_a_reset_keep_their_precision(backend, kind):
     check(on(backend, CHUNK[kind]), x, gradients=True, bound=bound_for(DTYPE) if GPU else 2e-3)
 
 
-@all_routes
-@both_kinds
+@every_route_and_kind
 @pytest.mark.parametrize("beta", [0.996, 1.98])
 def test_one_key_repeated(backend, kind, beta):
     x = make(kind, 200)
@@ -189,8 +197,7 @@ def test_a_token_leaves_earlier_outputs_bit_for_bit(backend, kind, options):
         assert not torch.equal(again[:, t], o[:, t])
 
 
-@all_routes
-@both_kinds
+@every_route_and_kind
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 def test_an_empty_sequence_keeps_its_state(backend, kind, dtype):
     x = make(kind, [128, 0, 128] if GPU else [64, 0, 2])
@@ -313,14 +320,18 @@ def test_more_heads_than_a_grid_axis_holds(kind, form):
 @both_kinds
 @both_forms
 def test_offsets_beyond_2_to_the_31_elements(kind, form):
-    """The last sequence of a packed row starts past element 2³¹ of v, and is the only one."""
-    x = make(kind, [70])
-    start = 2**31 // x["v"][0, 0].numel()
-    large = {name: F.pad(x[name], (0, 0) * (x[name].ndim - 2) + (start, 0)) for name in TOKENS}
-    large["cu_seqlens"] = x["cu_seqlens"] + start
-    o, final = FORMS[form][kind](**{**x, **large})
-    assert_close({"o": o[:, start:], "final_state": final}, results(exact, x), bound_for(DTYPE))
-    del o, large
+    """The only sequence of a packed row starts past element 2³¹ of v."""
+    gradients = (kind, form) == ("gdn", "chunk")
+    if torch.cuda.get_device_properties(0).total_memory < 70e9:
+        pytest.skip("needs 70 GB")
+
+    def after_padding(**x):
+        start = 2**31 // x["v"][0, 0].numel()
+        large = {name: F.pad(x[name], (0, 0) * (x[name].ndim - 2) + (start, 0)) for name in TOKENS}
+        o, final = FORMS[form][kind](**{**x, **large, "cu_seqlens": x["cu_seqlens"] + start})
+        return o[:, start:].clone(), final
+
+    check(after_padding, make(kind, [70]), gradients)
     torch.cuda.empty_cache()
 
 

@@ -20,7 +20,8 @@ def _token(tensor, strides, batch, t, head, channels, mask):
 
 @triton.jit
 def _scalar(tensor, strides, batch, t, head):
-    return tl.load(tensor + batch * strides[0] + t * strides[1] + head * strides[2]).to(tl.float32)
+    """One token's value for a head. `strides` are 16 times the real ones: see `_strides`."""
+    return tl.load(tensor + ((batch * strides[0] + t * strides[1] + head * strides[2]) >> 4)).to(tl.float32)
 
 
 @triton.jit
@@ -149,6 +150,11 @@ def tiling(hardware: Hardware, heads: int, K: int, V: int, v_first: bool) -> dic
     return {"BK": BK, "BV": BV, "num_warps": 4, "LOAD_POLICY": "", "STORE_POLICY": ""}
 
 
+def _strides(tensor: Tensor) -> tuple[int, ...]:
+    """Triton compiles anew when an integer stops being a multiple of 16, as a scalar's strides do with the length."""
+    return tensor.stride() if tensor.ndim == 4 else tuple(16 * stride for stride in tensor.stride())
+
+
 def _k_first(strides: tuple[int, ...], v_first: bool) -> tuple[int, ...]:
     return (*strides[:2], strides[3], strides[2]) if v_first else strides
 
@@ -177,7 +183,7 @@ class Decoder:
             decode_kernel,
             x.q.device,
             N * HV * triton.cdiv(V, tiles["BV"]),
-            *(tensor.stride() for tensor in x[:5]),
+            *map(_strides, x[:5]),
             source,
             target,
             T,

@@ -63,7 +63,10 @@ def _decode(x: Inputs, given: Keywords, pool: Pool | None) -> tuple[Tensor, Tens
     """A plain eager call with no gradients. A step runs for microseconds, so a signature is checked only once."""
     tensors = x if pool is None else x + pool
     key = (given, *[t if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors])
-    decoder = _decoders.get(key)
+    try:
+        decoder = _decoders.get(key)
+    except TypeError:  # an option that cannot be hashed, which the checks will name
+        decoder = None
     if decoder is not None:
         if x.cu_seqlens is not None and x.cu_seqlens.is_cpu:
             check_boundaries(given.op, "cu_seqlens", x.cu_seqlens.tolist(), x.q.shape[1])

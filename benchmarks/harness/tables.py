@@ -1,0 +1,88 @@
+"""Results as Markdown tables, one for each op."""
+
+import html
+import re
+from collections.abc import Callable
+
+from .results import Row
+
+Shape = list[Row]  # its regimes, our worst first
+
+
+def _text(text: str) -> str:
+    return re.sub(r"([|\\`*_\[\]])", r"\\\1", html.escape(" ".join(text.split()), quote=False))
+
+
+def _number(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:#.3g}"
+
+
+def _time(row: Row, name: str, scale: float) -> str:
+    result = row.results.get(name)
+    if result is None:
+        return ""
+    if "failed" in result:
+        return "failed"
+    return _number(result["ms"] * scale) + ("" if result["right"] else " (wrong)")
+
+
+def _peer(shape: Shape, name: str, scale: float) -> str:
+    """Both regimes are shown where they differ, and in bold where the peer beats us."""
+    rows = sorted((row for row in shape if name in row.results), key=lambda row: row.regime, reverse=True)
+    times = [row.results[name].get("ms", 0) for row in rows]
+    if len(rows) > 1 and max(times) <= 1.15 * min(times) and all(row.ms(name) for row in rows):
+        rows = rows[times.index(min(times)) :][:1]
+    cells = []
+    for row in rows:
+        theirs, ours, cell = row.ms(name), row.ms("ours"), _time(row, name, scale)
+        cell = f"**{cell}**" if theirs and ours and theirs < ours else cell
+        cells.append(cell + (f" ({_text(row.regime)})" if len(rows) > 1 else ""))
+    return ", ".join(cells)
+
+
+def _speed(row: Row) -> str:
+    speed = row.speed("ours")
+    if speed is None:
+        return ""
+    return f"{speed:.0%}" if row.baseline == "floor" else f"{speed:.2f}×" + (" **slower**" if speed < 1 else "")
+
+
+def _figure(row: Row, name: str, key: str, form: str) -> str:
+    value = row.results.get(name, {}).get(key)
+    return "" if value is None else format(value, form)
+
+
+def _table(shapes: list[Shape], with_card: bool) -> str:
+    first = shapes[0][0]
+    longest = max((shape[0].results.get("ours", {}).get("ms", 0) for shape in shapes), default=0)
+    unit, scale = ("s", 1e-3) if first.clock == "cold" else ("ms", 1.0) if longest >= 1 else ("µs", 1e3)
+    baseline = _text(first.baseline)
+    columns: dict[str, Callable[[Shape], str]] = {
+        "shape": lambda s: _text(s[0].shape),
+        "card": lambda s: _text(s[0].card) if with_card else "",
+        f"ours, {unit}": lambda s: _time(s[0], "ours", scale),
+        baseline: lambda s: _time(s[0], s[0].baseline, scale),
+        "of copy speed" if first.baseline == "floor" else "speed-up": lambda s: _speed(s[0]),
+    }
+    for name in dict.fromkeys(name for shape in shapes for row in shape for name in row.peers):
+        columns[_text(name)] = lambda s, name=name: _peer(s, name, scale)  # type: ignore[misc]
+    columns |= {
+        "floor": lambda s: _number(s[0].floor_ms * scale) if s[0].floor_ms and first.clock != "cold" else "",
+        "our MB": lambda s: _figure(s[0], "ours", "peak_mb", ".0f"),
+        f"{baseline} MB": lambda s: _figure(s[0], s[0].baseline, "peak_mb", ".0f"),
+        "our compilations": lambda s: _figure(s[0], "ours", "compilations", "d"),
+        "our error": lambda s: max((_figure(row, "ours", "error", ".1e") for row in s), key=lambda e: float(e or 0)),
+    }
+    cells = {title: [cell(shape) for shape in shapes] for title, cell in columns.items()}
+    cells = {title: column for title, column in cells.items() if any(column)}
+    lines = [list(cells), ["---", *["---:"] * (len(cells) - 1)], *zip(*cells.values(), strict=True)]
+    return f"### {_text(first.heading)}\n\n" + "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def tables(shapes: list[Shape]) -> str:
+    rows = [row for shape in shapes for row in shape]
+    machines = "\n".join(f"- {_text(machine)}" for machine in dict.fromkeys(row.machine for row in rows))
+    with_card = len({row.card for row in rows}) > 1
+    ops = dict.fromkeys(row.op for row in rows)
+    sections = [_table([shape for shape in shapes if shape[0].op == op], with_card) for op in ops]
+    return "\n\n".join([f"Measured on:\n\n{machines}", *sections])

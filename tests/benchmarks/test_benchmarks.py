@@ -1,0 +1,87 @@
+"""The benchmark checks what it times, and its report shows losses and failures as plainly as wins."""
+
+import json
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+import torch
+from harness.cases import Request, Trial
+from harness.measure import measure
+from suites import chunk
+from support.bundle import ROOT
+
+CPU = torch.device("cpu")
+
+
+def command(name, *args):
+    return subprocess.run([sys.executable, ROOT / "benchmarks" / name, *args], capture_output=True, text=True)
+
+
+def test_a_shape_from_the_command_line_is_timed_checked_and_written(tmp_path):
+    sizes = ["--batch", "1", "--length", "9", "--heads", "1", "--value-heads", "2", "--key-size", "16"]
+    done = command(
+        "run.py", "--op", "gdn-training", "decode-pool", "--only", "ours", *sizes, "--json", tmp_path / "é.json"
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    run = json.loads((tmp_path / "é.json").read_text())
+    assert run["card"] and run["versions"]["torch"] == torch.__version__
+    assert [row["shape"] for row in run["rows"]][1:3] == ["1×9, 1/2, K=16, V=128", "GDN 1×1, 1/2, K=16, V=128"]
+    assert all(row["results"]["ours"]["right"] and row["results"]["ours"]["ms"] > 0 for row in run["rows"])
+
+
+@pytest.mark.parametrize("spoilt", range(7))
+@pytest.mark.parametrize("factor", [1.02, torch.nan])
+def test_an_error_in_any_output_or_gradient_is_caught(spoilt, factor, monkeypatch):
+    monkeypatch.setattr("fla_bundle.native.delta_rule.triton_route.support.unsupported", lambda *call: "is slow here")
+    cases = chunk.cases(Request(CPU, batch=1, length=9, heads=1, key_size=8, value_size=8))
+    trial = next(case for case in cases if case.op == "kda-training").setup()
+    result = list(trial.contenders["ours"]())
+    assert trial.error(result) < trial.tolerance
+    result[spoilt] = result[spoilt] * factor
+    assert not measure(Trial({"bad": lambda: result}, trial.error), "bad", "call", CPU)["right"]
+
+
+def row(shape, regime, **times):
+    results = {
+        name: {"ms": ms, "error": 0.004, "right": ms < 50} if ms else {"failed": "no"} for name, ms in times.items()
+    }
+    case = {"op": "op", "heading": "An op", "clock": "call", "baseline": "upstream", "headline": True, "floor_ms": 0.5}
+    return {**case, "shape": shape, "regime": regime, "results": results}
+
+
+@pytest.fixture
+def files(tmp_path):
+    rows = [
+        row("won", "short", ours=1.0, upstream=4.0, Peer=0.8),
+        row("won", "long", ours=2.0, upstream=4.0, Peer=3.0),
+        row("lost <b>|", "", ours=2.0, upstream=1.0, Peer=None),
+        row("spoilt", "", ours=60.0, upstream=1.0),
+    ]
+    run = {"format": 1, "card": "A & B", "versions": {"torch": "2"}, "upstream": "pinned", "rows": rows}
+    results, page, chart = tmp_path / "my results.json", tmp_path / "page.md", tmp_path / "chart.svg"
+    results.write_text(json.dumps(run), encoding="utf-8-sig")
+    page.write_bytes(b"# Title\r\n<!-- benchmarks:begin -->\r\nstale\r\n<!-- benchmarks:end -->\r\nEnd\r\n")
+    return results, page, chart
+
+
+def test_the_report_shows_the_worse_regime_losses_and_failures(files):
+    results, page, chart = files
+    assert command("report.py", results, "--page", page, "--chart", chart).returncode == 0
+    text = page.read_bytes().decode()
+    assert text.startswith("# Title\r\n") and text.endswith("end -->\r\nEnd\r\n") and "stale" not in text
+    assert "| won | 2.00 | 4.00 | 2.00× | **0.800** (short), 3.00 (long) | 0.500 | 4.0e-03 |\r\n" in text
+    assert "| lost &lt;b&gt;\\| | 2.00 | 1.00 | 0.50× **slower** | failed |" in text
+    assert "| spoilt | 60.0 (wrong) | 1.00 |  |" in text
+    assert {"2.00× ours", "1.33× Peer", "0.50× ours", "lost <b>|"} <= set(ElementTree.parse(chart).getroot().itertext())
+
+
+@pytest.mark.parametrize(("broken", "message"), [(0, "is not a result file"), (1, "must have the lines")])
+def test_a_report_that_fails_changes_nothing(files, broken, message):
+    results, page, chart = files
+    files[broken].write_text("{}")
+    before = page.read_bytes()
+    done = command("report.py", results, "--page", page, "--chart", chart)
+    assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr
+    assert page.read_bytes() == before and not chart.exists()

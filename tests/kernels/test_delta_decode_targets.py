@@ -1,0 +1,38 @@
+"""The decode kernel compiles for every target, without spills, and for no new length or batch size."""
+
+import pytest
+import torch
+from support.targets import NEWEST_TRITON, TARGETS, compile_elsewhere, hardware_of
+
+
+def decode_steps(hardware):
+    from fla_bundle.native.delta_rule.call import Call, Inputs, Options, Pool
+    from fla_bundle.native.delta_rule.decode import Decoder
+
+    def meta(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype, device="meta")
+
+    def run(x, options, pool=None):
+        Decoder(Call("test", x, options, hardware, recurrent=True), pool)(x, pool)
+
+    for B, T in [(64, 3), (1, 4), (7, 16)]:
+        qkv = meta(B, T, 2, 128), meta(B, T, 2, 128), meta(B, T, 4, 128)
+        state = meta(B, 4, 128, 128, dtype=torch.float32)
+        run(Inputs(*qkv, meta(B, T, 4), meta(B, T, 4), initial_state=state), Options(1.0, output_final_state=True))
+
+        qkv = meta(1, T, 2, 96), meta(1, T, 2, 96), meta(1, T, 4, 192)
+        rest = meta(4), meta(4 * 96), meta(9, 4, 192, 96), meta(B + 1, dtype=torch.int32)
+        fused = Options(1.0, l2norm=True, gate_activation=True, lower_bound=-5.0, beta_sigmoid=1.0, state_v_first=True)
+        pool = Pool(meta(B, dtype=torch.int32), meta(1, T, dtype=torch.int64))
+        run(Inputs(*qkv, meta(1, T, 4, 96), meta(1, T, 4), *rest), fused, pool)
+
+
+@pytest.mark.parametrize(("arch", "newest"), [*((arch, False) for arch in TARGETS), ("sm90", True)], ids=str)
+def test_each_signature_compiles_once_and_fits(arch, newest):
+    if newest and not NEWEST_TRITON.is_dir():
+        pytest.skip("the newest Triton is not installed")
+    kernels = compile_elsewhere(arch, decode_steps, newest_triton=newest)
+    assert len(kernels) == 2
+    for kernel in kernels:
+        assert kernel.spilled == 0
+        assert kernel.shared <= hardware_of(arch).shared_bytes

@@ -1,0 +1,72 @@
+"""Seeded random calls against the recurrence, each made twice for the same bits.
+
+FLA_RANDOM_CALLS sets how many there are: 500 is a thorough sweep on a GPU.
+"""
+
+import os
+import random
+
+import pytest
+import torch
+from support.delta_rule import (
+    BARE,
+    BOUNDED,
+    FORMS,
+    FUSED,
+    GPU,
+    assert_same_bits,
+    check,
+    make,
+    on,
+    results,
+)
+
+CALLS = int(os.environ.get("FLA_RANDOM_CALLS", "100" if GPU else "60"))
+EDGES = [0, 1, 2, 15, 16, 17, 63, 64, 65, 127, 128, 129]
+# What a GPU draws from, since each entry compiles the kernels again. The flag says whether the sequences are packed.
+COMPILED = [({}, False), ({}, True), (FUSED, True), (BARE, False), ({"dtype": torch.float16}, False)]
+
+
+def any_options(draw, kind):
+    options = {name: draw.random() < 0.5 for name in (*FUSED, "use_qk_l2norm_in_kernel", "output_final_state")}
+    options["allow_neg_eigval"] &= options["use_beta_sigmoid_in_kernel"]
+    if kind == "kda" and options["use_gate_in_kernel"]:
+        options["lower_bound"] = draw.choice([None, -5.0, -20.0])
+    options.update({name: None for name in ("initial_state", "dt_bias") if draw.random() < 0.3})
+    heads = draw.choice([(1, 1), (1, 2), (1, 3), (2, 2)])
+    return {**options, "heads": heads, "sizes": (draw.randint(4, 40), draw.randint(4, 40))}
+
+
+def random_call(seed):
+    """The op, its arguments, and whether to check gradients. The interpreter is slow, so it gets every fifth call."""
+    draw = random.Random(seed)
+    kind, form = draw.choice(["gdn", "kda"]), draw.choice(["chunk", "chunk", "chunk", "recurrent"])
+    backend = "triton" if GPU or seed % 5 == 0 else "torch"
+    if GPU:
+        options, packed = draw.choice(COMPILED + [(BOUNDED, False)] * (kind == "kda" and form == "chunk"))
+    else:
+        options, packed = any_options(draw, kind), draw.random() < 0.5
+    most, longest = (5, draw.choice([200, 200, 700])) if GPU else (3, 130) if backend == "torch" else (2, 66)
+    longest = longest if form == "chunk" else 9
+    lengths = [
+        min(longest, draw.choice([*EDGES, *draw.sample(range(longest), 8)])) for _ in range(draw.randint(1, most))
+    ]
+    lengths[0] = max(lengths[0], 8)  # an error by norm needs a few numbers to be steady
+    if packed:
+        draw.shuffle(lengths)
+    x = make(kind, lengths if packed else lengths[0], batch=1 if packed else len(lengths), seed=seed, **options)
+    strength = draw.choice([-3, 0, 0, 3])
+    x["g"] = x["g"] + strength if x.get("use_gate_in_kernel") else x["g"] * 3.0**strength
+    if form == "chunk":
+        x["time_split"] = draw.random() < 0.7
+    if draw.random() < 0.3:
+        x.update({name: torch.cat([x[name], x[name] * torch.nan], 2)[:, :, : x[name].shape[2]] for name in "qkv"})
+    return on(backend, FORMS[form][kind]), x, form == "chunk" and draw.random() < 0.6
+
+
+@pytest.mark.parametrize("seed", range(CALLS))
+def test_a_random_call(seed):
+    op, x, gradients = random_call(seed)
+    first = check(op, x, gradients)
+    if GPU or op.keywords["backend"] == "torch":  # the interpreter runs one program at a time, so it has no races
+        assert_same_bits(results(op, x, gradients), first)
