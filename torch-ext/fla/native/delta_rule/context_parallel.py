@@ -5,7 +5,6 @@ state that enters each of this rank's parts. The backward gathers D, the gradien
 slot's own outputs, and chains dS = D + Mᵀ dS' the other way. The rest is an ordinary call on each rank.
 """
 
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +16,7 @@ from ..hardware import describe
 from . import routes
 from .call import Call, Inputs, Options, Result, sequence_count, state_shape
 from .cp_context import CPContext
+from .torch_route import without_autocast
 
 
 def _sequence(call: Call, context: CPContext, index: int) -> tuple[Call, slice]:
@@ -47,12 +47,12 @@ def _gather(context: CPContext, mine: Tensor) -> dict[int, Tensor]:
     }
 
 
-def _chain(steps: Iterable[tuple[Tensor, Tensor]]) -> Tensor:
-    """Applies each S → C + M S in turn, from 0. Products are in float64, which autocast and TF32 leave alone."""
-    state = None
-    for constant, matrix in steps:
-        state = constant.double() if state is None else constant + matrix.double() @ state
-    assert state is not None
+def _chain(steps: list[tuple[Tensor, Tensor]]) -> Tensor:
+    """Applies each S → C + M S in turn, from 0."""
+    state = steps[0][0]
+    with without_autocast(state.device):
+        for constant, matrix in steps[1:]:
+            state = torch.baddbmm(constant, matrix, state)
     return state
 
 
@@ -83,7 +83,7 @@ def _entering_states(route: str, call: Call, context: CPContext) -> tuple[Tensor
             origin = part.slot - 1
             while _passes_through(context, origin):
                 origin -= 1
-            entering[part.first] = _chain((maps[s][..., :V], maps[s][..., V:]) for s in range(origin, part.slot))
+            entering[part.first] = _chain([(maps[s][..., :V], maps[s][..., V:]) for s in range(origin, part.slot)])
     return _states(call, entering), {slot: entry[..., V:] for slot, entry in maps.items()}
 
 
@@ -101,7 +101,7 @@ def _leaving_gradients(route: str, call: Call, context: CPContext, matrices: dic
             end = part.slot + 1
             while _passes_through(context, end):
                 end += 1
-            leaving[part.last] = _chain((own[s], matrices[s].mT) for s in range(end, part.slot, -1))
+            leaving[part.last] = _chain([(own[s], matrices[s].mT) for s in range(end, part.slot, -1)])
     return _states(call, leaving)
 
 

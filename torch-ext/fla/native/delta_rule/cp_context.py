@@ -78,7 +78,7 @@ def build_cp_context(
 
     `cu_seqlens` holds the boundaries of the whole batch, on the device that the ops will run on; `cu_seqlens_cpu`
     saves reading them back. With W ranks, rank r holds the r-th of W equal slots, or with `layout="zigzag"` slots r
-    and 2W − 1 − r of 2W. `use_tf32x3_affine_chain` must stay True: states are always chained at full precision.
+    and 2W − 1 − r of 2W. `use_tf32x3_affine_chain` is flash-linear-attention's, and must stay True.
     """
     op = "build_cp_context"
     if layout not in LAYOUTS:
