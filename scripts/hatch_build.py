@@ -25,7 +25,7 @@ class BundleHook(BuildHookInterface):
         self._staged = tempfile.TemporaryDirectory()
         write_tree(Path(self._staged.name), tree)
         folder = "fla_bundle" if self.target_name == "wheel" else "torch-ext/fla"
-        build_data["force_include"] |= {str(Path(self._staged.name, path)): f"{folder}/{path}" for path in tree}
+        build_data["force_include"][self._staged.name] = folder
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self._staged.cleanup()

@@ -1,6 +1,7 @@
 """How commands fail, and how they run other programs."""
 
 import gc
+import io
 import os
 import re
 import subprocess
@@ -33,6 +34,8 @@ def redact(text: str) -> str:
 def run_main(main: Callable[[], int]) -> NoReturn:
     """Exits with `main`'s status, or with one message: status 1 for a refusal, and 2 if it could not run."""
     gc.disable()  # syntax trees have no cycles, and searching them for some doubles a sync's time
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # paths and reasons may not fit the locale
     try:
         sys.exit(main())
     except (Failure, OSError) as error:

@@ -45,6 +45,8 @@ def load_manifest(path: Path) -> Manifest:
     top.table("torch-noarch").only()
     if not re.fullmatch("[a-z][a-z0-9-]*[a-z0-9]", general.get("name", str)):
         raise general.wrong("name", "lower-case letters, digits and dashes")
+    if not re.fullmatch(r"[A-Za-z0-9(][A-Za-z0-9.+() -]*(?<![. ])", general.get("license", str)):
+        raise general.wrong("license", "an SPDX expression such as MIT")
     if general.get("edition", int) != EDITION:
         raise general.wrong("edition", str(EDITION))
     if "hub" in general.values and not is_repo_id((hub := general.table("hub").only("repo-id")).get("repo-id", str)):

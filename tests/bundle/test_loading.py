@@ -1,0 +1,117 @@
+"""The real bundle, built and loaded as users load it."""
+
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from bundler.manifest import load_manifest
+from support.bundle import ROOT
+from support.mock_hub import MockHub
+from support.workshop import OLD_STACK, python, snapshot, write
+
+LOAD = """
+import json, sys, time, torch, kernels
+
+before, start = set(sys.modules), time.process_time()
+fla = kernels.get_local_kernel(__import__("pathlib").Path(sys.argv[1]))
+seconds, loaded = time.process_time() - start, set(sys.modules) - before
+print(json.dumps({"seconds": seconds, "loaded": [name.removeprefix(fla.__name__) for name in loaded]}))
+"""
+FROM_THE_HUB = """
+import sys, torch, kernels
+from importlib.metadata import version
+
+fla = kernels.get_kernel("org/fla", version=int(sys.argv[1]))
+q = torch.eye(16).reshape(1, 16, 1, 16)
+out, _ = fla.chunk_gated_delta_rule(q, q, 3 * q, torch.zeros(1, 16, 1), torch.ones(1, 16, 1), scale=1.0)
+torch.testing.assert_close(out, 3 * q)  # orthogonal keys: each query reads back its own value
+print(version("kernels"), fla.__version__)
+"""
+TWO_COPIES = """
+import importlib.util, pathlib, pkgutil, sys, torch
+
+def load(name):
+    spec = importlib.util.spec_from_file_location(name, pathlib.Path(sys.argv[1], "__init__.py"))
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[name])
+    return sys.modules[name]
+
+import fla  # stands for a pip-installed one
+one, two = load("one"), load("two")
+others = {name for name in sys.modules if name.split(".")[0] in ("fla", "two")}
+for family in pkgutil.iter_modules(one.ops.__path__):
+    assert getattr(one.ops, family.name).__name__ == f"one.ops.{family.name}"
+assert all(callable(getattr(part, name)) for part in (one.ops, one.modules) for name in part.__all__)
+assert not hasattr(one.ops, "nonexistent") and not hasattr(one, "nonexistent")
+
+# Every backend of ttt was dropped, so its dispatcher must call the plain function.
+assert sys.modules["one.backends"].dispatch("ttt")(lambda: "plain")() == "plain"
+utils = sys.modules["one.utils"]
+cached, x = utils.tensor_cache(lambda x: x + 1), torch.ones(1)
+assert cached(x) is cached(x)
+utils.FLA_DISABLE_TENSOR_CACHE = True  # read through sys.modules, by a name built in a string
+assert cached(x) is not cached(x)
+assert (utils.IS_NPU, type(utils.IS_AMD), type(utils.IS_INTEL)) == (False, bool, bool)
+assert others == {name for name in sys.modules if name.split(".")[0] in ("fla", "two")}
+print("separate")
+"""
+
+
+@pytest.fixture(scope="module")
+def build(tmp_path_factory):
+    out = tmp_path_factory.mktemp("build")
+    python(ROOT / "scripts/build.py", "--out", out)
+    return out
+
+
+def test_loading_is_quick_and_imports_neither_upstream_nor_triton(build):
+    report = json.loads(python("-c", LOAD, build).stdout)
+    assert report["seconds"] < 1
+    assert ".native" in report["loaded"]
+    heavy = (".ops", ".modules", ".utils", ".backends", "triton", "transformers")
+    assert not [name for name in report["loaded"] if name.startswith(heavy)]
+
+
+@pytest.mark.parametrize("client", ["0.19.3", "0.16.2"])
+def test_get_kernel_from_a_hub(build, tmp_path, client):
+    if client == "0.16.2" and not OLD_STACK.is_dir():
+        pytest.skip("needs the old stack, which `make test` installs")
+    hub, version = MockHub(), load_manifest(ROOT / "build.toml").version
+    try:
+        hub.put("org/fla", f"v{version}", {f"build/{path}": data for path, data in snapshot(build).items()})
+        env = hub.environment(tmp_path) | ({"PYTHONPATH": str(OLD_STACK)} if client == "0.16.2" else {})
+        env.pop("TRITON_INTERPRET", None)
+        upstream = json.loads((build / "torch-cpu/UPSTREAM.json").read_text())["version"]
+        assert python("-c", FROM_THE_HUB, version, env=env).stdout == f"{client} {upstream}\n"
+    finally:
+        hub.stop()
+
+
+def test_every_submodule_imports_beside_a_decoy(build):
+    report = json.loads(python(ROOT / "tests/support/import_everything.py", build / "torch-cpu").stdout)
+    assert report["failed"] == {} and report["imported"] > 400
+
+
+def test_every_op_is_reachable_and_no_other_copy_is_touched(build, tmp_path):
+    write(tmp_path, {f"fla/{name}.py": "" for name in ("__init__", "utils", "ops/__init__", "ops/ttt/backends")})
+    env = os.environ | {"PYTHONPATH": str(tmp_path)}
+    assert python("-c", TWO_COPIES, build / "torch-cpu", env=env).stdout == "separate\n"
+
+
+def test_the_digest_covers_every_file(build, tmp_path):
+    from kernels._rust import Digest, DigestAlgorithm, DigestValidationError, Metadata
+
+    variant = shutil.copytree(build / "torch-cuda", tmp_path / "variant")
+    expected = Metadata.read_from_file(variant / "metadata.json").digest
+    expected.validate(Digest.hash_variant(DigestAlgorithm.SHA256, variant))
+    write(variant, {"layers.py": ""})
+    with pytest.raises(DigestValidationError, match=r"layers\.py"):
+        expected.validate(Digest.hash_variant(DigestAlgorithm.SHA256, variant))
+
+
+def test_kernels_describes_the_api(build):
+    text = python(Path(sys.executable).with_name("kernels"), "describe-api", build).stdout
+    assert "mla_decode_fwd" in text and "FusedRMSNormGated  has_backward=True  can_torch_compile=True" in text

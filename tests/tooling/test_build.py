@@ -1,0 +1,108 @@
+"""scripts/build.py and scripts/export.py."""
+
+import codecs
+import json
+import shutil
+import subprocess
+
+import pytest
+from kernels._rust import Build
+from support.bundle import ROOT
+from support.workshop import snapshot, write
+
+
+def metadata(shop, backend="cpu"):
+    return json.loads((shop.root / f"build/torch-{backend}/metadata.json").read_text())
+
+
+def test_kernels_accepts_our_manifest():
+    assert {str(backend) for backend in Build.open(ROOT).general.backends} == {"cuda", "xpu", "rocm", "cpu"}
+
+
+def test_a_build_is_reproducible_and_its_id_follows_its_contents(synced):
+    synced.run("build")
+    first, ids = snapshot(synced.root / "build"), {metadata(synced, b)["id"] for b in ("cpu", "cuda", "rocm", "xpu")}
+    for name in ("build.toml", "torch-ext/fla/layers.py"):
+        write(synced.root, {name: codecs.BOM_UTF8 + (synced.root / name).read_bytes().replace(b"\n", b"\r\n")})
+    write(synced.package, {"__pycache__/x.pyc": "", "native/.double.py.swp": ""})
+    synced.run("build", "--out", synced.folder / "else where")
+    assert snapshot(synced.folder / "else where") == first
+
+    synced.edit("torch-ext/fla/native/double.py", r"\*", "+")
+    synced.run("build")
+    ids.add(metadata(synced)["id"])
+    synced.set_version(2)
+    synced.run("build")
+    assert len(ids | {metadata(synced)["id"]}) == 6
+
+
+def test_a_build_replaces_only_builds(synced):
+    synced.run("build")
+    write(synced.root, {"build/notes.txt": "", "build/torch-cpu/stale.py": "", "other/torch-cpu/precious": ""})
+    synced.edit("build.toml", "backends = .*", 'backends = ["cpu"]')
+    synced.run("build")
+    assert {path.name for path in (synced.root / "build").iterdir()} == {"notes.txt", "torch-cpu"}
+    assert not (synced.root / "build/torch-cpu/stale.py").exists()
+    synced.refuses("build", "--out", "other", saying="torch-cpu exists and is not a build")
+    synced.refuses("build", "--out", "torch-ext/fla/out", saying="inside the package")
+    synced.refuses("build", "--out", "build.toml", saying="cannot write to build.toml")
+    write(synced.package, {"native/unused.py": "def f(:"})
+    synced.refuses("build", saying="unused.py:1: does not parse")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "replacement", "message"),
+    [
+        ('"xpu"', '"npu"', "unknown entry 'npu' in `backends`; the known ones are cpu, cuda, rocm, xpu"),
+        ('"xpu"', '"cpu"', "'cpu' is in `backends` twice"),
+        ("backends = .*", "backends = []", "`backends` must be one or more"),
+        ('"einops"', '"triton"', "unknown entry 'triton' in `python-depends`"),
+        ("version = 1", 'version = "1"', "`version` must be an integer, got '1'"),
+        ("version = 1", "version = true", "`version` must be an integer"),
+        ("version = 1", "version = 0", "`version` must be 1 or more"),
+        ("version = 1", "verison = 1", "unknown key `verison`"),
+        ('name = "fla"', 'name = "../Fla"', "`name` must be lower-case"),
+        ('"MIT"', '"MIT."', "`license` must be an SPDX expression"),
+        ("edition = 6", "edition = 5", "`edition` must be 6"),
+        ("repo-id = .*", 'repo-id = "fla"', "`repo-id` must be of the form org/name"),
+        (r"\[torch-noarch\]", "", "`torch-noarch` must be a table"),
+        (r"\[general\]", "[general", "is not valid TOML.*line 1"),
+    ],
+)
+def test_a_malformed_manifest(shop, pattern, replacement, message):
+    shop.edit("build.toml", pattern, replacement)
+    shop.refuses("build", saying=f"build.toml.*{message}")
+
+
+def test_a_build_needs_a_sync(shop):
+    shop.refuses("build", saying="run scripts/sync.py")
+
+
+def test_an_export_stands_alone_and_replaces_only_an_export(synced):
+    out = synced.folder / "ex port"
+    synced.run("export", out)
+    write(out, {"torch-ext/fla/stale.py": "", "flake.lock": "{}"})
+    synced.run("export", out)
+    assert snapshot(out / "torch-ext/fla").keys() == {"LICENSE", *snapshot(synced.package)}
+    assert (out / "flake.nix").exists() and (out / "flake.lock").exists() and not (out / ".gitignore").exists()
+    assert len(Build.open(out).general.backends) == 4
+    synced.refuses("export", ".", saying="not an earlier export")
+
+
+@pytest.mark.skipif(not shutil.which("nix-instantiate"), reason="needs Nix")
+def test_the_exported_flake_hands_its_generated_files_to_kernel_builder(synced):
+    out = synced.folder / "export"
+    synced.run("export", out)
+    expression = """
+      let
+        flake = import ./flake.nix;
+        stub.lib.genKernelFlakeOutputs = { self, path }: {
+          inherit self;
+          name = (builtins.fromTOML (builtins.readFile (path + "/build.toml"))).general.name;
+          vendored = builtins.pathExists (path + "/torch-ext/fla/ops/gla/chunk.py");
+        };
+      in flake.outputs { self = "self"; kernel-builder = stub; } // { inherit (flake.inputs.kernel-builder) url; }
+    """
+    command = ["nix-instantiate", "--store", "dummy://", "--eval", "--strict", "--json", "--expr", expression]
+    result = json.loads(subprocess.run(command, cwd=out, check=True, capture_output=True).stdout)
+    assert result == {"self": "self", "name": "fla", "vendored": True, "url": "github:huggingface/kernels"}
