@@ -19,8 +19,9 @@ def _bars(shape: list[Row]) -> list[tuple[str, float]]:
     bars = []
     for name in ["ours", *dict.fromkeys(name for row in shape for name in row.peers)]:
         speeds = [row.speed(name) or 0.0 for row in shape if name in row.results]
-        if speeds and min(speeds):
-            bars.append((name, min(speeds)))
+        worst = min(speeds, default=0.0)
+        if worst:
+            bars.append((name, worst))
     return bars
 
 

@@ -124,7 +124,8 @@ def installed_peers(shape: Shape, inputs: dict[str, Tensor]) -> dict[str, Peer]:
     makers = {"cuDNN": ("cudnn", _cudnn)}
     makers.update({"FlashKDA": ("flash_kda", _flash_kda)} if shape.kda else {"FlashQLA": ("flash_qla", _flash_qla)})
     found = {name: make for name, (module, make) in makers.items() if importlib.util.find_spec(module)}
-    if not found or not inputs["q"].is_cuda or shape != Shape(shape.kda, *inputs["q"].shape[:3], shape.value_heads):
+    plain = (shape.key_size, shape.value_size) == (128, 128) and not shape.packed and not shape.views
+    if not (found and plain):
         return {}
     q, k, v, g, beta = inputs.values()
     q, k = (F.normalize(tensor.float(), dim=-1).to(v.dtype) for tensor in (q, k))

@@ -46,8 +46,12 @@ def _step(request: Request, shape: Shape, v_first: bool = False) -> Trial:
 def _layers(one: Callable[[], Trial]) -> Trial:
     """A step of several layers, each with its own tensors. Alone in a graph, a step is hidden by the graph's launch."""
     trials = [one() for _ in range(LAYERS)]
+
+    def run(name: str) -> list[Any]:
+        return [trial.contenders[name]() for trial in trials]
+
     return Trial(
-        {name: lambda name=name: [trial.contenders[name]() for trial in trials] for name in trials[0].contenders},
+        {name: functools.partial(run, name) for name in trials[0].contenders},
         lambda results: float(torch.tensor([t.error(r) for t, r in zip(trials, results, strict=True)]).max()),
         trials[0].floor_bytes,
         calls=LAYERS,

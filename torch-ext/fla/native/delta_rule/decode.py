@@ -101,6 +101,8 @@ def decode_kernel(
     else:
         batch, start = 0, tl.maximum(tl.load(cu_seqlens + sequence), 0).to(tl.int64)
         length = tl.minimum(tl.load(cu_seqlens + sequence + 1), T) - start
+        if state_indices is not None:
+            m_state &= length > 0  # an empty sequence that pads a batch may name a row that is in use
     rate, bias = 1.0, 0.0
     if A_log is not None:
         rate = tl.exp(tl.load(A_log + head).to(tl.float32))
