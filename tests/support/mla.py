@@ -3,6 +3,7 @@
 import itertools
 import math
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 
@@ -80,3 +81,29 @@ def assert_right(inputs, out, lse):
     torch.testing.assert_close(lse.double(), expected_lse, atol=0.01, rtol=0.01)
     error, size = (x.flatten(1).norm(dim=1) for x in (out.double() - expected, expected))
     assert (error <= (2e-3 if inputs["q"].dtype == out.dtype == torch.float32 else 8e-3) * size).all(), error / size
+
+
+def meta_inputs(heads=16, page_size=1, latent=512, rope=64, dtype=torch.bfloat16, cache_dtype=None):
+    """Keyword arguments with shapes alone, for four sequences of one query token."""
+    index = {"dtype": torch.int32, "device": "meta"}
+    return {
+        "q": torch.empty(4, heads, latent + rope, dtype=dtype, device="meta"),
+        "kv_buffer": torch.empty(9, page_size, 1, latent + rope, dtype=cache_dtype or dtype, device="meta"),
+        "out": None,
+        "cu_seqlens_q": torch.empty(5, **index),
+        "seqused_k": torch.empty(4, **index),
+        "max_seqlen_kv": 8,
+        "block_tables": torch.empty(4, 8, **index),
+        "softmax_scale": 0.1,
+        "kv_lora_rank": latent,
+        "qk_rope_head_dim": rope,
+    }
+
+
+def meta_call(**changes):
+    """The checked call that the routes would be given."""
+    from fla_bundle.native.mla import api
+
+    with mock.patch.object(api, "_decode") as decode:
+        api.mla_decode_fwd(**meta_inputs() | changes)
+    return decode.call_args.args[0]

@@ -21,6 +21,13 @@ def _decode(call: Call, backend: str) -> None:
     if route == "torch":
         with torch.autocast(call.q.device.type, enabled=False):
             torch_path.decode(call)
+    elif call.capacity == 0 or call.latent.shape[0] == 0:  # the kernels take a first page for granted
+        call.out.zero_()
+        call.lse.fill_(-torch.inf)
+    else:
+        from . import launcher  # imports Triton
+
+        launcher.decode(route, call, hardware)
 
 
 @torch.library.custom_op(add_op_namespace_prefix("mla_decode_fwd"), mutates_args=("out", "lse"))

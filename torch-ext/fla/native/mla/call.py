@@ -35,3 +35,12 @@ class Call(NamedTuple):
     def capacity(self) -> int:
         """The longest context that the block table can describe. Longer lengths are cut to it."""
         return min(self.block_tables.shape[1] * self.latent.shape[1], 1 << 30)
+
+    @property
+    def cache_is_aligned(self) -> bool:
+        """Whether Triton can prove that copies of 16 bytes are aligned, as asynchronous ones must be."""
+        for part in self.latent, self.rope:
+            page, slot, head, channel = part.stride()
+            if channel != 1 or (part.data_ptr() | page | slot | head) % 16:
+                return False
+        return True

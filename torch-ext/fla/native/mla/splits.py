@@ -46,4 +46,4 @@ def plan(
     if programs % sequences <= programs // 10:
         programs -= programs % sequences
     # Only a program's first and last pieces can be parts of a task.
-    return Plan(programs, lanes, 0, 2 * programs if programs > 1 else 0, programs)
+    return Plan(programs, lanes, 0, 2 * programs, programs)

@@ -1,0 +1,102 @@
+"""Launching a decode kernel, and the merge after it."""
+
+import dataclasses
+import functools
+import importlib
+from typing import Any
+
+import torch
+
+from ..hardware import Hardware
+from ..launch import launch
+from . import splits, triton_kernel
+from .arguments import Buffers, Results, Static, Strided
+from .call import Call
+from .combine import combine
+from .schedule import RECORD
+from .tiling import Tiling, gluon_tiling, triton_tiling, width
+
+MERGE_SHARE = 2048  # the numbers that one program of the merge reads, near enough
+
+
+@functools.cache
+def _gluon_kernel(arch: str) -> Any:
+    return getattr(importlib.import_module(f".arch.{arch}", __package__), f"attend_{arch}")
+
+
+def _loadable(tensor: torch.Tensor, hardware: Hardware) -> torch.Tensor:
+    """An FP8 format that the hardware lacks goes in as bytes, which the Triton kernel decodes."""
+    if tensor.dtype == torch.float8_e4m3fn and hardware.capability < 89 and hardware.arch != "gfx950":
+        return tensor.view(torch.uint8)
+    if tensor.dtype == torch.float8_e4m3fnuz and hardware.arch != "gfx942":
+        return tensor.view(torch.int8)
+    return tensor
+
+
+def _strided(tensor: torch.Tensor) -> Strided:
+    return Strided(tensor, tensor.stride())
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled_for(
+    group: int, latent: int, rope: int, page_size: int, causal: bool, tiling: Tiling, overlap: bool
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The constexprs and options of the decode kernel, and those of the merge, which depends on less."""
+    sizes = group, latent, rope, width(latent), width(rope), page_size
+    static = Static(*sizes, causal, tiling.rows, tiling.keys, tiling.stages, overlap)
+    options = {"launch_pdl": True} if overlap else {}
+    merge = {
+        "STATIC": dataclasses.replace(static, rope=0, rope_width=0, page_size=0, causal=False, keys=0, stages=0),
+        "WORKERS": max(1, static.rows * static.latent_width // MERGE_SHARE),
+        "TILE": 2 * MERGE_SHARE,
+    }
+    return {"STATIC": static, "num_warps": tiling.warps, **options}, merge | options
+
+
+def _workspace(call: Call, slots: int, static: Static) -> Results:
+    return Results(
+        _strided(call.out),
+        call.lse,
+        call.lse.new_empty((slots, static.rows, static.latent_width)),
+        call.lse.new_empty((slots, static.rows)),
+        call.lse.new_empty((slots, RECORD.value), dtype=torch.int32),
+    )
+
+
+def decode(route: str, call: Call, hardware: Hardware) -> None:
+    if route == "gluon":
+        kernel, tiling = _gluon_kernel(hardware.arch), gluon_tiling(call, hardware)
+    else:
+        kernel, tiling = triton_kernel.attend, triton_tiling(call, hardware)
+    table, device, tokens, group = call.block_tables, call.q.device, call.q.shape[0], call.group
+    (sequences, columns), (_, page_size, kv_heads, latent) = table.shape, call.latent.shape
+    fixed_page_size = page_size if columns > 1 or page_size == 1 else 0
+    constants, merge_constants = _compiled_for(
+        group, latent, call.rope.shape[3], fixed_page_size, call.causal, tiling, hardware.capability >= 90
+    )
+    plan = splits.plan(
+        call.splits,
+        tokens=tokens,
+        sequences=sequences,
+        group=group,
+        kv_heads=kv_heads,
+        block_rows=tiling.rows,
+        resident=hardware.processors * tiling.per_processor,
+    )
+    results = _workspace(call, max(1, kv_heads * plan.lanes * plan.slots), constants["STATIC"])
+    buffers = Buffers(
+        *[_strided(_loadable(tensor, hardware)) for tensor in (call.q, call.latent, call.rope)],
+        _strided(call.cu_seqlens_q),
+        _strided(call.seqused_k),
+        Strided(table, (table.stride(1),)),
+        call.q_descale,
+        call.kv_descale,
+        float(call.scale),
+        results,
+    )
+    sizes = sequences, tokens, call.capacity, table.stride(0), plan.splits
+    launch(kernel, device, (plan.programs, plan.lanes, kv_heads), buffers, *sizes, **constants)
+    if plan.slots:
+        grid = plan.slots * merge_constants["WORKERS"], plan.lanes, kv_heads
+        most_pieces = max(splits.MAX_SPLITS, width(plan.most_pieces))
+        launch(combine, device, grid, results, **merge_constants, MOST_PIECES=most_pieces)

@@ -1,0 +1,265 @@
+"""Dealing out the work on the device, and the steps round the inner loop. The Triton and Gluon kernels both call these.
+
+Lay the tasks (see `splits.py`) end to end, each `steps` long: one step for each tile of its context, after one that
+stands for the cost of starting it. Of `total` steps, program p of `active` takes those from `p * total // active` on.
+With explicit splits a task has that many steps, and each program takes one. A program's share of a task is a *piece*.
+
+A piece that is a whole task writes the result. Any other writes its own softmax-weighted mean and LSE to a slot of the
+workspace, with a record for `combine.py`. Slot p is for the piece with which program p starts, slot `programs + p` for
+a later one; so a task's pieces are in the slot of its first, and then in those of the programs that follow.
+
+No function here makes a tensor from nothing, because Gluon would need its layout: callers pass the offsets in.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+# A record's fields. PIECES is 0 in a slot that this call has not used.
+PIECES, RANK, FIRST_PROGRAM, FIRST_SLOT, FIRST_ROW, ROWS = map(tl.constexpr, range(6))
+RECORD = tl.constexpr(8)
+OVERHEAD = tl.constexpr(1)  # the steps that starting a task stands for; at least 1, so that an empty one is run too
+LOG2_E, LN_2 = tl.constexpr(1.4426950408889634), tl.constexpr(0.6931471805599453)
+# Not -inf, so that a row that has seen no key yet subtracts it without making NaN.
+NO_PEAK = tl.constexpr(-3e38)
+
+
+class Piece(NamedTuple):
+    table: Any  # the sequence's row of the block table
+    first_row: Any  # counted over all tokens: row r is head `r % group` of token `r // group`
+    rows: Any
+    start: Any  # the keys start:end
+    end: Any
+    lead: Any  # under a causal mask, token t sees the keys before t + lead
+    slot: Any  # -1 for a whole task
+
+
+@triton.jit
+def follow_previous_kernel(STATIC: tl.constexpr):
+    """Nothing may be read or written before this."""
+    if STATIC.overlap:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@triton.jit
+def _measure(buffers, sequence, sequences, tokens, capacity, splits, STATIC: tl.constexpr):
+    """Of a sequence, or a tensor of them: its query tokens first:last, its length, its tasks, and the steps of each."""
+    cu, used, exists = buffers.cu_seqlens_q, buffers.seqused_k, sequence < sequences
+    first = tl.load(cu.base + sequence * cu.strides[0], exists, 0)
+    last = tl.load(cu.base + (sequence + 1) * cu.strides[0], exists, 0)
+    length = tl.load(used.base + sequence * used.strides[0], exists, 0)
+    first = tl.minimum(tl.maximum(first, 0), tokens).to(tl.int32)
+    last = tl.minimum(tl.maximum(last, first), tokens).to(tl.int32)
+    length = tl.minimum(tl.maximum(length, 0), capacity).to(tl.int32)
+    tasks = tl.cdiv((last - first) * STATIC.group, tl.num_programs(1) * STATIC.rows)
+    steps = tl.where(splits > 0, splits, tl.cdiv(length, STATIC.keys) + OVERHEAD)
+    return first, last, length, tasks, steps
+
+
+@triton.jit
+def _share(index, total, parts):
+    return (tl.cast(index, tl.int64) * total // parts).to(tl.int32)
+
+
+@triton.jit
+def _owner(step, total, active):
+    return ((tl.cast(step + 1, tl.int64) * active - 1) // total).to(tl.int32)
+
+
+@triton.jit
+def first_slot(slots):
+    """Where this lane's and KV head's slots begin."""
+    return (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)) * slots
+
+
+@triton.jit
+def run_pieces(
+    buffers,
+    sequences,
+    tokens,
+    capacity,
+    table_stride,
+    splits,
+    o_sequence,
+    attend: tl.constexpr,
+    ARCH: tl.constexpr,
+    STATIC: tl.constexpr,
+):
+    """Call `attend(buffers, piece, ARCH, STATIC)` for each of our pieces. Grid: (programs, lanes, kv_heads)."""
+    program, programs = tl.program_id(0), tl.num_programs(0)
+    slots = first_slot(tl.where(splits > 0, programs, 2 * programs))
+    records = buffers.results.records + slots * RECORD
+    follow_previous_kernel(STATIC)
+    if splits != 1:
+        tl.store(records + program * RECORD + PIECES, 0)
+    if splits == 0:
+        tl.store(records + (programs + program) * RECORD + PIECES, 0)
+
+    total = 0
+    for block in range(0, sequences, o_sequence.shape[0]):
+        _, _, _, counts, sizes = _measure(buffers, block + o_sequence, sequences, tokens, capacity, splits, STATIC)
+        total += tl.sum(counts * sizes)
+    active = tl.maximum(tl.minimum(programs, tl.where(splits > 0, total, total // (OVERHEAD + 1))), 1)
+    begin, stop = _share(program, total, active), tl.minimum(_share(program + 1, total, active), total)
+
+    # Skip the sequences that end by `begin`. `origin` is the first step of `sequence`.
+    sequence, origin, passed = 0, 0, 0
+    for block in range(0, sequences, o_sequence.shape[0]):
+        _, _, _, counts, sizes = _measure(buffers, block + o_sequence, sequences, tokens, capacity, splits, STATIC)
+        costs = counts * sizes
+        behind = passed + tl.cumsum(costs, 0) <= begin
+        sequence += tl.sum(behind.to(tl.int32))
+        origin += tl.sum(tl.where(behind, costs, 0))
+        passed += tl.sum(costs)
+
+    step = begin
+    while step < stop:
+        first, last, length, tasks, steps = _measure(buffers, sequence, sequences, tokens, capacity, splits, STATIC)
+        if tasks > 0:
+            task = (step - origin) // steps
+            task_origin = origin + task * steps
+            low, high = step - task_origin, tl.minimum(stop - task_origin, steps)
+            first_row = first * STATIC.group + (task * tl.num_programs(1) + tl.program_id(1)) * STATIC.rows
+            rows = tl.minimum(last * STATIC.group - first_row, STATIC.rows)
+            slot = tl.where(high - low == steps, -1, tl.where(step == begin, program, programs + program))
+            if splits > 0:
+                tiles = tl.cdiv(length, STATIC.keys)
+                start, end = _share(low, tiles, splits), _share(high, tiles, splits)
+            else:
+                start, end = tl.maximum(low - OVERHEAD, 0), tl.maximum(high - OVERHEAD, 0)
+            if rows > 0:
+                if slot >= 0:
+                    leader = _owner(task_origin, total, active)
+                    record = records + slot * RECORD
+                    tl.store(record + PIECES, _owner(task_origin + steps - 1, total, active) - leader + 1)
+                    tl.store(record + RANK, program - leader)
+                    tl.store(record + FIRST_PROGRAM, leader)
+                    tl.store(record + FIRST_SLOT, leader + programs * (_share(leader, total, active) < task_origin))
+                    tl.store(record + FIRST_ROW, first_row)
+                    tl.store(record + ROWS, rows)
+                    slot += slots
+                table = buffers.table.base + tl.cast(sequence, tl.int64) * table_stride
+                end = tl.minimum(end * STATIC.keys, length)
+                piece = Piece(table, first_row, rows, start * STATIC.keys, end, length - last + 1, slot)
+                attend(buffers, piece, ARCH, STATIC)
+            step = task_origin + high
+        if step == origin + tasks * steps:
+            sequence += 1
+            origin = step
+
+
+@triton.jit
+def token_and_head(row, STATIC: tl.constexpr):
+    return (row // STATIC.group).to(tl.int64), (tl.program_id(2) * STATIC.group + row % STATIC.group).to(tl.int64)
+
+
+@triton.jit
+def load_query(buffers, piece, o_row, o_channel, FIRST: tl.constexpr, SIZE: tl.constexpr, STATIC: tl.constexpr):
+    """The piece's rows of q, channels FIRST:FIRST + SIZE, padded with zeros."""
+    q = buffers.q
+    token, head = token_and_head(piece.first_row + o_row, STATIC)
+    p_row = q.base + token * q.strides[0] + head * q.strides[1]
+    mask = (o_row < piece.rows)[:, None] & (o_channel < SIZE)[None, :]
+    return tl.load(p_row[:, None] + (FIRST + o_channel).to(tl.int64)[None, :] * q.strides[2], mask, 0.0)
+
+
+@triton.jit
+def _clamp(key, piece):
+    """A slot past the end may hold NaN and is never read: the last key stands in for it."""
+    return tl.minimum(key, tl.maximum(piece.end - 1, 0))
+
+
+@triton.jit
+def look_up(buffers, piece, key, STATIC: tl.constexpr):
+    """The keys' pages."""
+    key = _clamp(key, piece)
+    column = key // STATIC.page_size if STATIC.page_size else key * 0
+    return tl.load(piece.table + column.to(tl.int64) * buffers.table.strides[0])
+
+
+@triton.jit
+def cache_pointers(part, piece, key, page, o_channel, STATIC: tl.constexpr):
+    """[keys, channels] of the cache's latent or RoPE part."""
+    key = _clamp(key, piece)
+    offset = key % STATIC.page_size if STATIC.page_size else key
+    p_key = part.base + tl.program_id(2).to(tl.int64) * part.strides[2]
+    p_key += page.to(tl.int64) * part.strides[0] + offset.to(tl.int64) * part.strides[1]
+    return p_key[:, None] + o_channel.to(tl.int64)[None, :] * part.strides[3]
+
+
+@triton.jit
+def score_scale(buffers):
+    """What turns a dot product into an exponent of 2."""
+    scale = buffers.scale * LOG2_E
+    if buffers.q_descale is not None:
+        scale *= tl.load(buffers.q_descale)
+    if buffers.kv_descale is not None:
+        scale *= tl.load(buffers.kv_descale)
+    return scale
+
+
+@triton.jit
+def key_limits(piece, o_row, STATIC: tl.constexpr):
+    """For each row, the first key that it does not see in this piece."""
+    limit = piece.end + o_row * 0
+    if STATIC.causal:
+        limit = tl.minimum(limit, (piece.first_row + o_row) // STATIC.group + piece.lead)
+    return limit
+
+
+@triton.jit
+def softmax_step(scores, key, limit, peak, mass):
+    """One tile of the online softmax: its weights, the factor for all earlier ones, and the new peak and mass.
+
+    `mass` keeps a column for each key of the tile, which puts off the sum across warps until the end.
+    """
+    scores = tl.where(key[None, :] < limit[:, None], scores, float("-inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    weights, shrink = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+    return weights, shrink, new_peak, mass * shrink[:, None] + weights
+
+
+@triton.jit
+def divisor(mass):
+    """The mass is 0 where a row has seen no key."""
+    return tl.where(mass == 0, 1.0, mass)
+
+
+@triton.jit
+def log_sum(peak, mass):
+    return tl.where(mass == 0, float("-inf"), peak + tl.log2(divisor(mass)))
+
+
+@triton.jit
+def store_result(results, row, channel, mean, mask, STATIC: tl.constexpr):
+    token, head = token_and_head(row, STATIC)
+    out = results.out
+    p_row = out.base + token * out.strides[0] + head * out.strides[1]
+    tl.store(p_row + channel.to(tl.int64) * out.strides[2], mean, mask & (channel < STATIC.latent))
+
+
+@triton.jit
+def store_lse(results, row, lse, mask, STATIC: tl.constexpr):
+    token, head = token_and_head(row, STATIC)
+    tl.store(results.lse + token * (tl.num_programs(2) * STATIC.group) + head, lse * LN_2, mask)
+
+
+@triton.jit
+def finish(buffers, piece, acc, peak, mass, o_row, o_channel, STATIC: tl.constexpr):
+    """Write the piece's result. `mass` has been summed by now."""
+    results, m_row = buffers.results, o_row < piece.rows
+    factor = 1 / divisor(mass)
+    if buffers.kv_descale is not None:
+        factor *= tl.load(buffers.kv_descale)
+    mean, lse = acc * factor[:, None], log_sum(peak, mass)
+    if piece.slot < 0:
+        row = piece.first_row + o_row
+        store_result(results, row[:, None], o_channel[None, :], mean, m_row[:, None], STATIC)
+        store_lse(results, row, lse, m_row, STATIC)
+    else:
+        p_part = results.parts + piece.slot.to(tl.int64) * (STATIC.rows * STATIC.latent_width)
+        tl.store(p_part + o_row[:, None] * STATIC.latent_width + o_channel[None, :], mean, m_row[:, None])
+        tl.store(results.part_lse + piece.slot.to(tl.int64) * STATIC.rows + o_row, lse, m_row)

@@ -1,0 +1,57 @@
+"""Each route's launch settings, computed from the call's shape and the hardware."""
+
+from typing import NamedTuple
+
+from ..hardware import Hardware
+from .call import Call
+from .splits import mean_rows
+
+SMALLEST_TILE = 16  # rows or keys, for a matrix instruction
+
+
+class Tiling(NamedTuple):
+    rows: int  # that one program attends for
+    keys: int  # in one tile of the cache
+    warps: int
+    stages: int
+    per_processor: int = 1  # programs that run on one processor at once
+
+
+def width(size: int) -> int:
+    """`size` as a power of two that a matrix instruction takes."""
+    return max(SMALLEST_TILE, 1 << (size - 1).bit_length())
+
+
+def _rows(call: Call, most: int) -> int:
+    return min(width(mean_rows(call.q.shape[0], call.seqused_k.shape[0], call.group)), most)
+
+
+def triton_shared_bytes(call: Call, tiling: Tiling, hardware: Hardware) -> int:
+    """An upper bound. Triton keeps a tile for every stage but one, and on NVIDIA the query too.
+
+    A tile that is not aligned is not pipelined, and is stored once for each of its two products.
+    """
+    channels = width(call.latent.shape[3]) + width(call.rope.shape[3])
+    size = max(2, call.q.element_size())
+    tiles = (tiling.stages - 1 if call.cache_is_aligned else 2) * tiling.keys * channels * size
+    query = tiling.rows * channels * size
+    return (max(tiles, query) if hardware.kind == "rocm" else tiles + query) + tiling.rows * tiling.keys * 4 + 2048
+
+
+def triton_tiling(call: Call, hardware: Hardware) -> Tiling:
+    """The largest that fits in shared memory, or else the smallest."""
+    narrow = call.latent.shape[3] <= 512 and call.q.element_size() < 4
+    if hardware.kind == "rocm":
+        choices = [Tiling(16, 32, 4, 2)] if narrow else []
+    elif hardware.kind == "interpreter":
+        choices = [Tiling(_rows(call, 32), 64, 4, 3)]
+    else:
+        choices = [Tiling(_rows(call, 32), 64, 8, 3), Tiling(16, 32, 8, 3)] if narrow else [Tiling(16, 16, 8, 3)]
+    for tiling in choices:
+        if triton_shared_bytes(call, tiling, hardware) <= hardware.shared_bytes:
+            return tiling
+    return Tiling(SMALLEST_TILE, SMALLEST_TILE, 4 if hardware.kind == "rocm" else 8, 2)
+
+
+def gluon_tiling(call: Call, hardware: Hardware) -> Tiling:
+    return Tiling(16, 64, 4, 2) if hardware.arch == "gfx950" else Tiling(_rows(call, 64), 64, 8, 2)
