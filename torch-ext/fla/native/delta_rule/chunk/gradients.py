@@ -18,13 +18,12 @@ import triton.language as tl
 from ...launch import launch
 from ..activations import log_gate_slopes, write_strength_slope
 from ..call import Inputs
+from . import levels
 from . import workspace as ws
 from .pieces import find_chunk
 from .scan import Prepared
-from .steps import GATE_FLOOR, activate_gate, anchor_at, dot, gates_between, load_raw_gate, pairs_at
+from .steps import GATE_FLOOR, activate_gate, dot, load_raw_gate
 from .tokens import load_scalars, load_tile, store_scalars, store_tile, strided
-
-_KB = tl.constexpr(64)  # key channels taken at a time
 
 
 class Scanned(NamedTuple):
@@ -54,14 +53,16 @@ def _through_pairs(Scanned, head, BV: tl.constexpr, STAGES: tl.constexpr, HEADS:
 
 
 @triton.jit
-def _through_states(Scanned, head, column, BV: tl.constexpr, STAGES: tl.constexpr, HEADS: tl.constexpr):
+def _through_states(
+    Scanned, head, column, BV: tl.constexpr, KB: tl.constexpr, STAGES: tl.constexpr, HEADS: tl.constexpr
+):
     """dO S^T, dV S^T, Z dS^T and the sum over values of S dS, for one block of key channels."""
-    dq_read = tl.zeros((64, _KB), tl.float32)
-    dk_read, dk_write, d_decay = tl.zeros_like(dq_read), tl.zeros_like(dq_read), tl.zeros((_KB,), tl.float32)
+    dq_read = tl.zeros((64, KB), tl.float32)
+    dk_read, dk_write, d_decay = tl.zeros_like(dq_read), tl.zeros_like(dq_read), tl.zeros((KB,), tl.float32)
     for row in tl.range(0, HEADS.VP, BV, num_stages=STAGES):
         do, dv, z = _value_rows(Scanned, head, row, BV, HEADS)
-        s = ws.load_block(Scanned[3], head[2] * HEADS.VP + row, column, BV, _KB, HEADS.BK)
-        ds = ws.load_block(Scanned[4], head[2] * HEADS.VP + row, column, BV, _KB, HEADS.BK)
+        s = ws.load_block(Scanned[3], head[2] * HEADS.VP + row, column, BV, KB, HEADS.BK)
+        ds = ws.load_block(Scanned[4], head[2] * HEADS.VP + row, column, BV, KB, HEADS.BK)
         dq_read, dk_read, dk_write = dot(do, s, dq_read), dot(dv, s, dk_read), dot(z.T, ds, dk_write)
         d_decay += tl.sum(s.to(tl.float32) * ds, 0)
     return dq_read, dk_read, dk_write, d_decay
@@ -74,7 +75,7 @@ def _add_to_group(Sum, head, column, gradient, HEADS: tl.constexpr):
     at, hv, _ = head
     if GROUP > 1:
         earlier = at[0], at[1], tl.where(hv % GROUP == 0, 0, at[2])
-        gradient += load_tile(Sum, earlier, hv // GROUP, column, HEADS.K, _KB)
+        gradient += load_tile(Sum, earlier, hv // GROUP, column, HEADS.K, gradient.shape[1])
     store_tile(Sum, at, hv // GROUP, column, HEADS.K, gradient.to(Sum[0].dtype.element_ty))
 
 
@@ -82,14 +83,15 @@ def _add_to_group(Sum, head, column, gradient, HEADS: tl.constexpr):
 def _store_gate_gradient(Gates, DG, Sums, head, column, dg, HEADS: tl.constexpr, ACT: tl.constexpr):
     """Sums gets the chunk's share of the gradients of A_log and dt_bias."""
     at, hv, record = head
+    KB: tl.constexpr = dg.shape[-1]
     if ACT.gate:
-        raw = load_raw_gate(Gates, at, hv, column, _KB, HEADS)
+        raw = load_raw_gate(Gates, at, hv, column, KB, HEADS)
         by_g, by_a_log = log_gate_slopes(raw[0], raw[1], raw[2], ACT.lower_bound)
         live = raw[3] & (activate_gate(raw, ACT) != GATE_FLOOR)
         WIDTH: tl.constexpr = HEADS.BK if HEADS.per_channel else 1
         p_sums = Sums + tl.cast(record, tl.int64) * (2 * WIDTH)
         if HEADS.per_channel:
-            p_sums += column + tl.arange(0, _KB)
+            p_sums += column + tl.arange(0, KB)
         tl.store(p_sums, tl.sum(tl.where(live, dg * by_a_log, 0.0), 0))
         dg = tl.where(live, dg * by_g, 0.0)
         tl.store(p_sums + WIDTH, tl.sum(dg, 0))
@@ -112,6 +114,7 @@ def _gdn_head(
     HEADS: tl.constexpr,
     ACT: tl.constexpr,
     BV: tl.constexpr,
+    KB: tl.constexpr,
     STAGES: tl.constexpr,
 ):
     """Returns beta's gradient."""
@@ -126,9 +129,9 @@ def _gdn_head(
     dp *= decay * q_norm[:, None]
     da = tl.where(i > j, da * decay * -k_norm[:, None], 0.0)
     qk, kk = tl.zeros_like(dp), tl.zeros_like(dp)
-    for column in tl.static_range(0, tl.constexpr(HEADS.K), _KB):
-        keys = load_tile(K, at, h, column, HEADS.K, _KB)
-        qk, kk = dot(load_tile(Q, at, h, column, HEADS.K, _KB), keys.T, qk), dot(keys, keys.T, kk)
+    for column in tl.static_range(0, tl.constexpr(HEADS.K), KB):
+        keys = load_tile(K, at, h, column, HEADS.K, KB)
+        qk, kk = dot(load_tile(Q, at, h, column, HEADS.K, KB), keys.T, qk), dot(keys, keys.T, kk)
     # A pair's share goes to the gates between its tokens. It is added at one end and taken off at the other, in
     # float32 both times, so that it cancels.
     by_pair = dp * qk + da * kk
@@ -137,10 +140,10 @@ def _gdn_head(
     dp, da = (dp * beta[None, :]).to(keys.dtype), (da * beta[None, :]).to(keys.dtype)
 
     total = tl.sum(tl.where(tl.arange(0, 64) == 63, gate, 0.0))
-    by_writing, by_decay = tl.zeros_like(gate), tl.zeros((_KB,), tl.float32)
-    for column in range(0, HEADS.K, _KB):
-        dq, dk, dk_write, d_decay = _through_states(Scanned, head, column, BV, STAGES, HEADS)
-        q, k = load_tile(Q, at, h, column, HEADS.K, _KB), load_tile(K, at, h, column, HEADS.K, _KB)
+    by_writing, by_decay = tl.zeros_like(gate), tl.zeros((KB,), tl.float32)
+    for column in range(0, HEADS.K, KB):
+        dq, dk, dk_write, d_decay = _through_states(Scanned, head, column, BV, KB, STAGES, HEADS)
+        q, k = load_tile(Q, at, h, column, HEADS.K, KB), load_tile(K, at, h, column, HEADS.K, KB)
         dq *= (tl.exp2(gate) * q_norm)[:, None]
         dk *= (tl.exp2(gate) * -k_norm)[:, None]
         dk_write *= (tl.exp2(total - gate) * k_norm)[:, None]
@@ -156,20 +159,9 @@ def _gdn_head(
 
 
 @triton.jit
-def _decays(g, anchor):
-    """Each token's decay to its anchor, which is a number or [64, 1]."""
-    return tl.exp2(dot(gates_between(tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :], anchor, g.dtype), g))
-
-
-@triton.jit
-def _to_gates(dg, by_token, anchor, DTYPE: tl.constexpr):
-    """Adds the gradient of each token's exponent to the gates that it sums. `anchor` is a number or [1, 64]."""
-    spans = gates_between(tl.arange(0, 64)[None, :], tl.arange(0, 64)[:, None], anchor, DTYPE)
-    return dot(spans, by_token.to(DTYPE), dg)
-
-
-@triton.jit
 def _kda_head(
+    Summing,
+    Levels,
     Q,
     K,
     Gates,
@@ -181,13 +173,15 @@ def _kda_head(
     HEADS: tl.constexpr,
     ACT: tl.constexpr,
     BV: tl.constexpr,
+    KB: tl.constexpr,
     STAGES: tl.constexpr,
 ):
-    """Returns beta's gradient. It follows `prepare_kda` through the levels. At each, a token is the later one of all
-    its pairs or the earlier one of all, so one product with a matrix and its mirror image serves both roles."""
+    """Returns beta's gradient. It follows `prepare_kda` through the levels. At each, a key reads in all
+    its pairs or writes in all, so one product with dA and its mirror image serves both roles.
+
+    Summing and Levels are the same table, in the gates' type and in the keys'."""
     at, hv, record = head
     DTYPE: tl.constexpr = K[0].dtype.element_ty
-    SUMS: tl.constexpr = tl.float32 if tl.float32 == DTYPE else tl.float16
     h, i, j = hv // (HEADS.HV // HEADS.H), tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
     beta = tl.load(ws.vector(Scales, record, ws.BETA, HEADS))
     k_norm = tl.load(ws.vector(Scales, record, ws.K_NORM, HEADS))
@@ -196,39 +190,39 @@ def _kda_head(
     dp *= q_norm[:, None] * k_norm[None, :]
     da *= -k_norm[:, None] * k_norm[None, :]
     own = tl.sum(tl.where(i == j, dp, 0.0), 1)
-    dp = tl.where(i > j, (dp * beta[None, :]).to(DTYPE), dp.to(DTYPE).T)
+    dp_reader, dp_writer = (dp * beta[None, :]).to(DTYPE), dp.to(DTYPE).T
     da = tl.where(i > j, (da * beta[None, :]).to(DTYPE), da.to(DTYPE).T)
 
     dbeta = tl.zeros_like(beta)
-    for column in range(0, HEADS.K, _KB):
-        dq, dk, dk_write, d_decay = _through_states(Scanned, head, column, BV, STAGES, HEADS)
-        g = activate_gate(load_raw_gate(Gates, at, hv, column, _KB, HEADS), ACT).to(SUMS)
-        q, k = load_tile(Q, at, h, column, HEADS.K, _KB), load_tile(K, at, h, column, HEADS.K, _KB)
-        decays = _decays(g, 0)
+    for column in range(0, HEADS.K, KB):
+        dq, dk, dk_write, d_decay = _through_states(Scanned, head, column, BV, KB, STAGES, HEADS)
+        g = activate_gate(load_raw_gate(Gates, at, hv, column, KB, HEADS), ACT).to(Summing.dtype.element_ty)
+        q, k = load_tile(Q, at, h, column, HEADS.K, KB), load_tile(K, at, h, column, HEADS.K, KB)
+        decays = tl.exp2(dot(levels.spans(Summing, levels.FROM_START), g))
         dq *= decays * q_norm[:, None]
         dk *= decays * -k_norm[:, None]
-        d_decay *= tl.load(ws.decay_of(Scales, record, HEADS) + column + tl.arange(0, _KB))
-        dg = _to_gates(tl.broadcast_to(d_decay[None, :], dq.shape), q * dq + k * dk, 0, DTYPE)
-        dk_write *= _decays(g, 64) * k_norm[:, None]
-        dg = _to_gates(dg, k * dk_write * beta[:, None], 64, DTYPE)
+        d_decay *= tl.load(ws.decay_of(Scales, record, HEADS) + column + tl.arange(0, KB))
+        dg = tl.broadcast_to(d_decay[None, :], dq.shape)
+        dg = dot(levels.spans(Levels, levels.FROM_START).T, (q * dq + k * dk).to(DTYPE), dg)
+        dk_write *= tl.exp2(dot(levels.spans(Summing, levels.TO_END), g)) * k_norm[:, None]
+        dg = dot(levels.spans(Levels, levels.TO_END).T, (k * dk_write * beta[:, None]).to(DTYPE), dg)
         dk_write += own[:, None] * q
         dbeta += tl.sum(k * dk_write, 1)
         dq += (own * beta)[:, None] * k
         dk += dk_write * beta[:, None]
-        for level in tl.range(6, disable_licm=True):
-            later, m_level = (tl.arange(0, 64) >> level) & 1 == 1, pairs_at(i, j, level)
-            weight = tl.where(later, 1.0, beta)[:, None]
-            decays = _decays(g, anchor_at(i, level))
-            mixed, k_decayed = (tl.where(later[:, None], q, k) * decays).to(DTYPE), (k * decays).to(DTYPE)
-            through = dot(tl.where(m_level, dp, 0.0).to(DTYPE), mixed) * decays
-            by_token = through * tl.where(later[:, None], q, k)
-            dq += through * tl.where(later, 1.0, 0.0)[:, None]
-            dk += through * tl.where(later, 0.0, beta)[:, None]
-            through = dot(tl.where(m_level, da, 0.0).to(DTYPE), k_decayed) * decays
-            by_token += through * k
-            dk += through * weight
-            dbeta += tl.where(later, 0.0, tl.sum(by_token, 1))
-            dg = _to_gates(dg, by_token * weight, anchor_at(j, level), DTYPE)
+        for level in tl.range(levels.LEVELS, num_stages=STAGES, disable_licm=True):
+            reads = (tl.arange(0, 64) >> level) & 1 == 1
+            weight = tl.where(reads, 1.0, beta)[:, None]
+            m_reader, m_writer = levels.pairs(Levels, level, True), levels.pairs(Levels, level, False)
+            decays = tl.exp2(dot(levels.spans(Summing, level), g))
+            q_decayed, k_decayed = (q * decays).to(DTYPE), (k * decays).to(DTYPE)
+            to_q = dot(dp_reader * m_reader, k_decayed) * decays
+            to_k = dot(da * (m_reader + m_writer), k_decayed, dot(dp_writer * m_writer, q_decayed)) * decays
+            dq += to_q
+            dk += to_k * weight
+            by_key = k * to_k
+            dbeta += tl.where(reads, 0.0, tl.sum(by_key, 1))
+            dg = dot(levels.spans(Levels, level).T, (q * to_q + by_key * weight).to(DTYPE), dg)
         _add_to_group(Out[0], head, column, dq, HEADS)
         _add_to_group(Out[1], head, column, dk, HEADS)
         _store_gate_gradient(Gates, Out[2], Out[3], head, column, dg, HEADS, ACT)
@@ -259,6 +253,8 @@ def gradients(
     DtBias,
     Beta,
     Scales,
+    Summing,
+    Levels,
     QSum,
     KSum,
     DG,
@@ -272,6 +268,7 @@ def gradients(
     HEADS: tl.constexpr,
     ACT: tl.constexpr,
     BV: tl.constexpr,
+    KB: tl.constexpr,
     STAGES: tl.constexpr,
 ):
     """One program for each chunk and qk head. QSum and KSum, which sum over its value heads, may be DQ and DK."""
@@ -285,9 +282,11 @@ def gradients(
         hv = h * GROUP + member
         head = at, hv, tl.program_id(0) * GROUP + member
         if HEADS.per_channel:
-            dbeta = _kda_head(Q, K, gates, scanned, Scales, out, head, scale, HEADS, ACT, BV, STAGES)
+            dbeta = _kda_head(
+                Summing, Levels, Q, K, gates, scanned, Scales, out, head, scale, HEADS, ACT, BV, KB, STAGES
+            )
         else:
-            dbeta = _gdn_head(Q, K, gates, scanned, Scales, out, head, scale, HEADS, ACT, BV, STAGES)
+            dbeta = _gdn_head(Q, K, gates, scanned, Scales, out, head, scale, HEADS, ACT, BV, KB, STAGES)
         if ACT.beta_sigmoid != 0:
             dbeta *= write_strength_slope(load_scalars(Beta, at, hv), ACT.beta_sigmoid)
         store_scalars(DBeta, at, hv, dbeta)
@@ -300,7 +299,8 @@ def gradients(
 def input_gradients(call: Prepared, scale: float, scanned: Scanned) -> Inputs:
     """All but the initial state's. Those of A_log and dt_bias are float32, and None without the gate's activation."""
     x, plan, heads = call.x, call.plan, call.plan.heads
-    tiling = plan.gradient_tiling()
+    tiling, summing = plan.gradient_tiling(), call.work.levels
+    keys = 32 if heads.per_channel else 64  # channels at a time; more would spill
     dq, dk, dg, dbeta = (tensor.new_empty(tensor.shape) for tensor in (x.q, x.k, x.g, x.beta))
     running = dq, dk
     if heads.HV > 4 * heads.H and plan.dtype != torch.float32:  # too many roundings for 16 bits
@@ -315,8 +315,8 @@ def input_gradients(call: Prepared, scale: float, scanned: Scanned) -> Inputs:
         call.tiled(scanned.d_o, tiling.BV),
         call.tiled(scanned.d_v, tiling.BV),
         call.blocks(scanned.errors, tiling.BV),
-        call.blocks(scanned.states, tiling.BV, _KB.value),
-        call.blocks(scanned.d_states, tiling.BV, _KB.value),
+        call.blocks(scanned.states, tiling.BV, keys),
+        call.blocks(scanned.d_states, tiling.BV, keys),
         strided(x.q),
         strided(x.k),
         strided(x.g),
@@ -324,6 +324,8 @@ def input_gradients(call: Prepared, scale: float, scanned: Scanned) -> Inputs:
         x.dt_bias,
         strided(x.beta),
         call.work.scales,
+        summing,
+        summing if summing is None or summing.dtype == plan.dtype else levels.make_table(dq, plan.dtype),
         *map(strided, (*running, dg)),
         sums,
         *map(strided, (dq, dk, dbeta)),
@@ -333,6 +335,7 @@ def input_gradients(call: Prepared, scale: float, scanned: Scanned) -> Inputs:
         HEADS=heads,
         ACT=plan.activations,
         BV=tiling.BV,
+        KB=keys,
         STAGES=tiling.stages,
         num_warps=tiling.warps,
         num_stages=1,

@@ -6,30 +6,24 @@ import triton.language as tl
 
 from ...launch import launch
 from ..call import Inputs
+from . import levels
 from . import workspace as ws
 from .pieces import Tables, find_chunk
 from .plan import Plan
 from .prepare_warp import prepare_gdn_in_a_warp
-from .steps import (
-    activate_gate,
-    anchor_at,
-    dot,
-    gates_between,
-    inverse_norm,
-    load_beta,
-    load_raw_gate,
-    pairs_at,
-    running_gate,
-    upper_pairs_at,
-)
+from .steps import activate_gate, dot, inverse_norm, load_beta, load_raw_gate, running_gate
 from .tokens import load_tile, strided
 
 
 @triton.jit
 def _merge(inverse, corners):
-    """The inverse for blocks twice as large, given the matrix's entries that join them. Unlike a Neumann series,
+    """The inverse for blocks twice as large, given the negated entries that join them. Unlike a Neumann series,
     this forms nothing larger than the result, so repeated keys are safe."""
-    return (inverse - dot(dot(inverse, corners).to(inverse.dtype), inverse)).to(inverse.dtype)
+    if inverse.dtype == tl.float16:  # accumulating in it too saves converting every entry twice
+        inverse = tl.dot(tl.dot(inverse, corners, out_dtype=tl.float16), inverse, inverse, out_dtype=tl.float16)
+    else:
+        inverse = dot(dot(inverse, corners), inverse, inverse)
+    return inverse
 
 
 @triton.jit(do_not_specialize=["T"])
@@ -64,11 +58,11 @@ def prepare_gdn(
 
     j, i = tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
     decay = tl.exp2(tl.where(i >= j, gate[None, :] - gate[:, None], float("-inf"))) * (k_norm * beta)[:, None]
-    a = (dot(k, k.T) * decay * k_norm[None, :]).to(SOLVE)
+    a = (dot(k, k.T) * decay * -k_norm[None, :]).to(SOLVE)
     p = (dot(k, q.T) * decay * q_norm[None, :]).to(SOLVE)
-    inverse = tl.where(i == j, 1.0, tl.where(pairs_at(i, j, 0), -a, 0.0)).to(SOLVE)
-    for level in range(1, 6):
-        inverse = _merge(inverse, tl.where(pairs_at(i, j, level), a, 0.0).to(SOLVE))
+    inverse = tl.where(i == j, 1.0, tl.where(levels.pairs_at(i, j, 0), a, 0.0)).to(SOLVE)
+    for level in range(1, levels.LEVELS):
+        inverse = _merge(inverse, tl.where(levels.pairs_at(i, j, level), a, 0.0).to(SOLVE))
     mixer = dot(inverse, p) * scale
     if not HEADS.backward:
         inverse = inverse * tail[None, :]
@@ -100,6 +94,7 @@ def prepare_kda(
     Triangles,
     Scales,
     Tiles,
+    Levels,
     Chunks,
     T,
     scale,
@@ -107,18 +102,14 @@ def prepare_kda(
     ACT: tl.constexpr,
     SOLVE: tl.constexpr,
 ):
-    """One program for each record. Each level finds the entries of A and P that the inverse's next merge needs.
-
-    A product with a matrix of ones and zeros sums the gates. Float16 is enough for that: a relative error e in an
-    exponent moves the decay by less than e / 2.
-    """
+    """One program for each record. Each level finds the entries of A and P that the inverse's next merge needs."""
     record = tl.program_id(0)
     at, hv = find_chunk(Chunks, record // HEADS.HV, T), record % HEADS.HV
     if at[2] <= 0:
         return
     DTYPE: tl.constexpr = Tiles.dtype.element_ty
-    KEYS: tl.constexpr = tl.float16 if tl.float16 == SOLVE else DTYPE
-    SUMS: tl.constexpr = tl.float32 if tl.float32 == DTYPE else tl.float16
+    KEYS: tl.constexpr = tl.float16 if SOLVE.is_fp16() else DTYPE
+    SUMS: tl.constexpr = Levels.dtype.element_ty
     BLOCKS: tl.constexpr = HEADS.BK // 64
     k, k_norm = _unit_blocks(K, at, hv // (HEADS.HV // HEADS.H), KEYS, HEADS, ACT)
     q, q_norm = _unit_blocks(Q, at, hv // (HEADS.HV // HEADS.H), KEYS, HEADS, ACT)
@@ -133,31 +124,32 @@ def prepare_kda(
     Tiles += record.to(tl.int64) * (3 * 64 * HEADS.BK)
     g, kq = (), tl.zeros((64, 64), tl.float32)
     for b in tl.static_range(BLOCKS):
-        g += (activate_gate(load_raw_gate((G, ALog, DtBias), at, hv, 64 * b, 64, HEADS), ACT).to(SUMS),)
-        decay = tl.exp2(dot(gates_between(j, i, 0, SUMS), g[b]))
-        tl.store(ws.decay_of(Scales, record, HEADS) + 64 * b + i + 0 * j, decay, j == 63)
+        gates = activate_gate(load_raw_gate((G, ALog, DtBias), at, hv, 64 * b, 64, HEADS), ACT)
+        g += (gates.to(SUMS),)
+        decay = tl.exp2(dot(levels.spans(Levels, levels.FROM_START), g[b]))
+        tl.store(ws.decay_of(Scales, record, HEADS) + 64 * b + tl.arange(0, 64), tl.exp2(tl.sum(gates, 0)))
         tl.store(Tiles + (ws.READ_KEYS * 64 * HEADS.BK + 64 * b) + o_tile, k[b] * decay)
         tl.store(Tiles + (ws.READ_QUERIES * 64 * HEADS.BK + 64 * b) + o_tile, q[b] * decay * scale)
         kq = dot(k[b], q[b].T, kq)
 
     p = tl.where(i == j, kq, 0.0).to(SOLVE)
     inverse = (i == j).to(SOLVE)
-    for level in range(6):
-        spans = gates_between(j, i, anchor_at(j, level), SUMS)
+    for level in tl.range(levels.LEVELS, num_stages=2):
+        spans = levels.spans(Levels, level)
         kk, kq = tl.zeros((64, 64), tl.float32), tl.zeros((64, 64), tl.float32)
         for b in tl.static_range(BLOCKS):
             to_anchor = tl.exp2(dot(spans, g[b])).to(SOLVE)
             k_decayed, q_decayed = (k[b] * to_anchor).to(KEYS), (q[b] * to_anchor).to(KEYS)
             kk, kq = dot(k_decayed, k_decayed.T, kk), dot(k_decayed, q_decayed.T, kq)
-        m_level = upper_pairs_at(j, i, level)
-        p = tl.where(m_level, kq.to(SOLVE), p)
-        inverse = _merge(inverse, tl.where(m_level, kk * beta[:, None], 0.0).to(SOLVE))
+        m_level = levels.pairs(Levels, level, False).to(SOLVE)
+        p += kq.to(SOLVE) * m_level
+        inverse = _merge(inverse, kk.to(SOLVE) * m_level * (-beta).to(SOLVE)[:, None])
 
-    ws.store_triangle(Triangles, record, ws.MIXER, dot(inverse, (p * beta[:, None]).to(SOLVE)) * scale)
+    ws.store_triangle(Triangles, record, ws.MIXER, dot(inverse, p * beta.to(SOLVE)[:, None]) * scale)
     if HEADS.backward:
         ws.store_triangle(Triangles, record, ws.INVERSE, inverse)
     for b in tl.static_range(BLOCKS):
-        k_decayed = (k[b] * tl.exp2(dot(gates_between(j, i, 64, SUMS), g[b])) * beta[:, None]).to(SOLVE)
+        k_decayed = k[b] * tl.exp2(dot(levels.spans(Levels, levels.TO_END), g[b])).to(SOLVE) * beta.to(SOLVE)[:, None]
         tl.store(Tiles + (ws.WRITE_KEYS * 64 * HEADS.BK + 64 * b) + o_tile, dot(inverse, k_decayed))
 
 

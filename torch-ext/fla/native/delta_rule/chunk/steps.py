@@ -73,31 +73,3 @@ def running_gate(g):
     """G and G_last, from GDN's [64] log-gates."""
     gate = tl.cumsum(g)
     return gate, tl.sum(tl.where(tl.arange(0, 64) == 63, gate, 0.0))
-
-
-@triton.jit
-def pairs_at(row, column, level):
-    """Tokens in opposite halves of one aligned block of 2 << level. Each pair of tokens has one such level."""
-    return (row >> level) ^ 1 == column >> level
-
-
-@triton.jit
-def upper_pairs_at(row, column, level):
-    """Those of `pairs_at` whose row is the earlier token."""
-    return tl.where((row >> level) & 1 == 0, (row >> level) + 1, -1) == column >> level
-
-
-@triton.jit
-def anchor_at(token, level):
-    """The first token of the later half of the token's block."""
-    return (token >> level | 1) << level
-
-
-@triton.jit
-def gates_between(token, other, anchor, DTYPE: tl.constexpr):
-    """1 where `other`'s gate acts between `token` and the point just before token `anchor`, and 0 elsewhere.
-
-    KDA's decay between two tokens is a product of two such spans, which meet at the anchor of their level. Each span is
-    a sum of gates of one sign, so no gate can overflow it or cancel its digits, and it holds no later token's gate.
-    """
-    return tl.where((other > token) != (other >= anchor), 1.0, 0.0).to(DTYPE)

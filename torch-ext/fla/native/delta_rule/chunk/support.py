@@ -21,7 +21,5 @@ def unsupported(x: Inputs, options: Options, hardware: Hardware) -> str | None:
 
 def _most_key_channels(dtype: torch.dtype, hardware: Hardware) -> int:
     """A program holds whole keys, so shared memory bounds their size, and on Blackwell tensor memory too."""
-    if hardware.kind == "interpreter":
-        return 256
-    row_bytes = 512 if hardware.capability == 90 else 256
-    return row_bytes // dtype.itemsize
+    roomy = hardware.kind == "interpreter" or (hardware.capability == 90 and dtype != torch.float32)
+    return 256 if roomy else 128

@@ -37,9 +37,10 @@ def tiled(x: torch.Tensor, width: int, tma: bool, packed: bool) -> Any:
     batch, token, head = axis_strides(x)
     if not tma or min(batch, token, head) == 0 or (x.data_ptr() | (batch | token | head) * x.itemsize) & 15:
         return strided(x)
+    B, T, heads, size = x.shape  # with the axes of size 1 first, a tile can feed a product from shared memory
     if packed:
-        return create_ragged_descriptor(x.as_strided(x.shape[1:], (token, head, 1)), [64, 1, width])
-    return TensorDescriptor(x, x.shape, (batch, token, head, 1), [1, 64, 1, width])
+        return create_ragged_descriptor(x.as_strided((heads, T, size), (head, token, 1)), [1, 64, width], ragged_dim=1)
+    return TensorDescriptor(x, (B, heads, T, size), (batch, head, token, 1), [1, 1, 64, width])
 
 
 @triton.jit
@@ -63,9 +64,9 @@ def load_tile(X, at, head, column, SIZE: tl.constexpr, WIDTH: tl.constexpr):
         p_tile, m_tile = _tile(X, at, head, column, SIZE, WIDTH)
         tile = tl.load(p_tile, m_tile, 0.0)
     elif len(X.shape) == 5:
-        tile = load_ragged(X, at[1], at[2], [0, head, column]).reshape(64, WIDTH)
+        tile = load_ragged(X, at[1], at[2], [head, 0, column], 1).reshape(64, WIDTH)
     else:
-        tile = X.load([at[0], at[1], head, column]).reshape(64, WIDTH)
+        tile = X.load([at[0], head, at[1], column]).reshape(64, WIDTH)
     return tile
 
 
@@ -76,9 +77,9 @@ def store_tile(X, at, head, column, SIZE: tl.constexpr, tile):
         p_tile, m_tile = _tile(X, at, head, column, SIZE, WIDTH)
         tl.store(p_tile, tile, m_tile)
     elif len(X.shape) == 5:
-        store_ragged(X, at[1], at[2], [0, head, column], tile.to(X.dtype).reshape(64, 1, WIDTH))
+        store_ragged(X, at[1], at[2], [head, 0, column], tile.to(X.dtype).reshape(1, 64, WIDTH), 1)
     else:
-        X.store([at[0], at[1], head, column], tile.to(X.dtype).reshape(1, 64, 1, WIDTH))
+        X.store([at[0], head, at[1], column], tile.to(X.dtype).reshape(1, 1, 64, WIDTH))
 
 
 @triton.jit

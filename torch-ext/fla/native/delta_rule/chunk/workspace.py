@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from .levels import make_table
 from .plan import CHUNK, Heads, Plan
 
 # The vectors of a record. The forward needs only the first two, and only for GDN.
@@ -41,6 +42,7 @@ class Workspace(NamedTuple):
     triangles: torch.Tensor
     scales: torch.Tensor
     tiles: torch.Tensor | None
+    levels: torch.Tensor | None  # KDA's table, in the type in which it sums gates
 
 
 @triton.constexpr_function
@@ -56,10 +58,13 @@ def _scales_size(heads: Heads) -> int:
 
 def allocate(plan: Plan, like: torch.Tensor) -> Workspace:
     records = plan.chunks * plan.heads.HV
+    # Float16 is enough for sums of gates: a relative error e in an exponent moves the decay by less than e / 2.
+    sums = torch.float32 if plan.dtype == torch.float32 else torch.float16
     return Workspace(
         like.new_empty(records, 2 * _TRIANGLE.value),
         like.new_empty(records, _scales_size.fn(plan.heads), dtype=torch.float32),
         like.new_empty(records * 3 * CHUNK, plan.heads.BK) if plan.heads.per_channel else None,
+        make_table(like, sums) if plan.heads.per_channel else None,
     )
 
 
