@@ -60,13 +60,6 @@ print("separate")
 """
 
 
-@pytest.fixture(scope="module")
-def build(tmp_path_factory):
-    out = tmp_path_factory.mktemp("build")
-    python(ROOT / "scripts/build.py", "--out", out)
-    return out
-
-
 def test_loading_is_quick_and_imports_neither_upstream_nor_triton(build):
     report = json.loads(python("-c", LOAD, build).stdout)
     assert report["seconds"] < 1
