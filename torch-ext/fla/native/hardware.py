@@ -46,7 +46,7 @@ def describe(device: torch.device) -> Hardware:
         return Hardware(device.type, triton=_triton_version())
     card = torch.cuda.get_device_properties(device)
     if torch.version.hip:
-        arch = card.gcnArchName.partition(":")[0]
+        arch = card.gcnArchName.partition(":")[0]  # type: ignore[attr-defined]
         shared = (160 if arch == "gfx950" else 64) * 1024
         return Hardware("rocm", arch, card.multi_processor_count, shared, _triton_version())
     arch = f"sm{card.major}{card.minor}"

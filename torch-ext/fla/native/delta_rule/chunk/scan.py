@@ -54,8 +54,13 @@ def channels_last(x: torch.Tensor) -> torch.Tensor:
 def dense_where_needed(x: Inputs, options: Options) -> Inputs:
     """The kernels take any strides between tokens, heads and batches, and nowhere else."""
     activated = options.gate_activation
+    q, k, v, g, beta = map(channels_last, x[:5])
     return Inputs(
-        *map(channels_last, x[:5]),
+        q,
+        k,
+        v,
+        g,
+        beta,
         x.A_log.contiguous() if activated and x.A_log is not None else None,
         x.dt_bias.contiguous() if activated and x.dt_bias is not None else None,
         None if x.initial_state is None else x.initial_state.float().contiguous(),
