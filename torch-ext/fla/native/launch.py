@@ -8,30 +8,33 @@ import threading
 from typing import Any
 
 import torch
+from torch import Tensor
 
 Compiled = tuple[Any, tuple[Any, ...]]  # Triton's compiled kernel, and the constexprs that end its arguments
 _compiled: dict[tuple[Any, ...], Compiled] = {}
 _compiling = threading.Lock()
+_thread = threading.local()
 
 
-def _traits(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """All that Triton may specialise a kernel on."""
-    traits: list[Any] = []
+def _traits(args: tuple[Any, ...], traits: list[Any]) -> list[Any]:
+    """Adds all that Triton may specialise a kernel on. The commonest kinds of argument come first."""
     for arg in args:
         kind = type(arg)
         if kind is int:
-            traits.append((arg == 1, arg & 15 == 0, arg >> 31))
+            traits += arg == 1, not arg & 15, arg >> 31
+        elif kind is Tensor:
+            traits += arg.dtype, not arg.data_ptr() & 15
         elif arg is None or kind is float or kind is bool:
             traits.append(kind)
-        elif isinstance(arg, torch.Tensor):
-            traits.append((arg.dtype, arg.data_ptr() & 15 == 0))
-        elif isinstance(arg, tuple):
-            traits.append(_traits(arg))
         elif kind.__name__ == "constexpr":
-            traits.append(arg.value)
+            traits += kind, arg.value
+        elif isinstance(arg, tuple):
+            _traits(arg, traits).append(tuple)
+        elif isinstance(arg, Tensor):
+            traits += arg.dtype, not arg.data_ptr() & 15
         else:  # a tensor descriptor
-            traits.append((arg.base.dtype, *arg.block_shape, getattr(arg, "layout", None)))
-    return tuple(traits)
+            traits += kind, arg.base.dtype, *arg.block_shape, getattr(arg, "layout", None)
+    return traits
 
 
 def launch(kernel: Any, device: torch.device, grid: tuple[int, ...], *args: Any, **constants: Any) -> Compiled | None:
@@ -46,7 +49,11 @@ def launch(kernel: Any, device: torch.device, grid: tuple[int, ...], *args: Any,
     if index != torch._C._cuda_getDevice():
         with torch.cuda.device(index):
             return launch(kernel, device, grid, *args, **constants)
-    key = (kernel.fn, index, _traits(args), *constants.items())
+    if not hasattr(_thread, "has_context"):
+        # Triton encodes TMA descriptors before it gives a new thread a context. Any call of the runtime does that.
+        torch.cuda.is_current_stream_capturing()
+        _thread.has_context = True
+    key = (*_traits(args, [kernel.fn, index]), *constants.items())
     known = _compiled.get(key)
     if known is None:
         with _compiling:

@@ -6,6 +6,7 @@ as zeros and never written.
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -19,8 +20,9 @@ _constant = functools.lru_cache(maxsize=1024)(tl.constexpr)
 
 def axis_strides(x: torch.Tensor) -> tuple[int, int, int]:
     """Of the batch, token and head axes. Torch leaves the stride of an axis of size 1 arbitrary."""
-    batch, token, head = x.stride()[:3]
-    return batch if x.shape[0] > 1 else token, token, head if x.shape[2] > 1 else token
+    strides, shape = x.stride(), x.shape
+    token = strides[1]
+    return strides[0] if shape[0] > 1 else token, token, strides[2] if shape[2] > 1 else token
 
 
 def strided(x: torch.Tensor) -> tuple[Any, ...]:
@@ -32,6 +34,13 @@ def strided(x: torch.Tensor) -> tuple[Any, ...]:
     return x, batch * 16 // unit, head * 16 // unit, _constant(token), _constant(unit)
 
 
+def descriptor(base: torch.Tensor, shape: Sequence[int], strides: Sequence[int], block_shape: list[int]) -> Any:
+    """For a tensor known to be aligned. Triton's own checks take longer than the launch."""
+    made = object.__new__(TensorDescriptor)
+    made.base, made.shape, made.strides, made.block_shape = base, shape, strides, block_shape
+    return made
+
+
 def tiled(x: torch.Tensor, width: int, tma: bool, packed: bool) -> Any:
     """A descriptor of tiles `width` channels wide where TMA can address `x`, and `strided(x)` elsewhere."""
     batch, token, head = axis_strides(x)
@@ -40,7 +49,7 @@ def tiled(x: torch.Tensor, width: int, tma: bool, packed: bool) -> Any:
     B, T, heads, size = x.shape  # with the axes of size 1 first, a tile can feed a product from shared memory
     if packed:
         return create_ragged_descriptor(x.as_strided((heads, T, size), (head, token, 1)), [1, 64, width], ragged_dim=1)
-    return TensorDescriptor(x, (B, heads, T, size), (batch, head, token, 1), [1, 1, 64, width])
+    return descriptor(x, (B, heads, T, size), (batch, head, token, 1), [1, 1, 64, width])
 
 
 @triton.jit

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 import torch
 import triton
 import triton.language as tl
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from .levels import make_table
 from .plan import CHUNK, Heads, Plan
+from .tokens import descriptor
 
 # The vectors of a record. The forward needs only the first two, and only for GDN.
 K_SCALE = tl.constexpr(0)  # exp(G) / |k|
@@ -72,7 +72,7 @@ def blocks(x: torch.Tensor | None, rows: int, columns: int | None, tma: bool) ->
     """A dense matrix, for `load_block` and `store_block`. Without `columns`, a block has whole rows."""
     if x is None or not tma:
         return x
-    return TensorDescriptor(x, x.shape, x.stride(), [rows, columns or x.shape[1]])
+    return descriptor(x, x.shape, x.stride(), [rows, columns or x.shape[1]])
 
 
 @triton.jit
