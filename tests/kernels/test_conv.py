@@ -61,9 +61,9 @@ def test_output_and_gradients_match_the_reference(backend, dtype, case):
 
 @on_every_route
 def test_any_strides_are_read_and_the_output_is_channels_last(backend, dtype):
-    inputs = {**make(2, 24, 19, dtype=dtype), "x": sample(2, 24, 19, dtype=dtype)}
+    inputs = {**make(2, 70, 67, dtype=dtype), "x": sample(2, 70, 67, dtype=dtype)}
     ours = functools.partial(fla.causal_conv1d_fn, backend=backend)
-    assert_matches(ours, convolution, inputs, torch.ones((), dtype=dtype, device=DEVICE).expand(2, 24, 19))
+    assert_matches(ours, convolution, inputs, torch.ones((), dtype=dtype, device=DEVICE).expand(2, 70, 67))
     assert ours(**inputs).mT.is_contiguous()
 
 

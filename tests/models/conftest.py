@@ -35,6 +35,6 @@ def calls(monkeypatch):
         return call
 
     for module in conv, delta_rule, latent_attention, norm:
-        for name in set(fla.__all__) & set(vars(module)):
+        for name in (set(fla.__all__) - {"ops"}) & set(vars(module)):
             monkeypatch.setattr(module, name, counted(name, getattr(module, name)))
     return counts

@@ -5,9 +5,8 @@
 A thread owns a few channels and walks along time, with the last SPAN = (W − 1) · dilation inputs in registers. So each
 input is loaded once, and the weight's gradient needs no sum across threads.
 
-x, dy: [B, D, T] with any strides, fastest with the channels contiguous, as they are in y and dx. weight: [D, W].
-bias: [D]. history: [B, D, SPAN], the inputs before token 0, which belong to its sequence. seq_idx: [B, T]; a sequence
-starts wherever it changes.
+x, y, dy, dx: [B, D, T], channels contiguous. weight: [D, W]. bias: [D]. history: [B, D, SPAN], the inputs before token
+0, which belong to its sequence. seq_idx: [B, T]; a sequence starts wherever it changes.
 """
 
 # Tuples grow in unrolled loops, and a test of one optional pointer stands for others.
@@ -24,6 +23,7 @@ from ..activations import activate
 from ..hardware import Hardware
 from ..launch import launch
 from ..tensors import dense, empty_channels_last
+from .transpose import channels_last
 
 
 @triton.jit
@@ -43,12 +43,13 @@ def _load_filter(
 @triton.jit
 def _load_rows(
     p_rows: tl.tensor, stride: tl.tensor, first: tl.tensor, stop: tl.tensor, m_d: tl.tensor, ROWS: tl.constexpr
-) -> tl.tuple:
-    """Several tokens at once, before any store, so that their loads are in flight together."""
+) -> tuple[tl.tuple, tl.tensor]:
+    """Several tokens before any store, so that their loads are in flight together; and the pointers after them."""
     rows = ()
     for i in tl.static_range(ROWS):
-        rows = rows + (tl.load(p_rows + (first + i) * stride, m_d & (first + i < stop), 0),)
-    return rows
+        rows = rows + (tl.load(p_rows, m_d & (first + i < stop), 0),)
+        p_rows += stride
+    return rows, p_rows
 
 
 @triton.jit
@@ -83,11 +84,11 @@ def _load_past(
     m_d: tl.tensor,
     SPAN: tl.constexpr,
 ) -> tuple[tl.tuple, tl.tensor]:
-    """The SPAN inputs before token `start`, oldest first, and the age of the last of them."""
+    """The SPAN inputs before token `start` at `p_x`, oldest first, and the age of the last of them."""
     past = ()
     for i in tl.static_range(SPAN):
         t = start - SPAN + i
-        b_x = tl.load(p_x + t * stride_t, m_d & (t >= 0), 0).to(tl.float32)
+        b_x = tl.load(p_x - (SPAN - i) * tl.cast(stride_t, tl.int64), m_d & (t >= 0), 0).to(tl.float32)
         if history is not None:
             b_x += tl.load(history + (row * D + o_d) * SPAN + SPAN + t, m_d & (t < 0), 0).to(tl.float32)
         past = past + (b_x,)
@@ -126,12 +127,12 @@ def _locate(T: tl.tensor, D: tl.tensor, tile_tokens: tl.tensor, BD: tl.constexpr
     blocks, tiles = tl.cdiv(D, BD), tl.cdiv(T, tile_tokens)
     tile = tl.program_id(0) // blocks
     o_d = tl.program_id(0) % blocks * BD + tl.arange(0, BD)
-    return tile.to(tl.int64), (tile // tiles).to(tl.int64), (tile % tiles).to(tl.int64) * tile_tokens, o_d
+    return tile.to(tl.int64), (tile // tiles).to(tl.int64), tile % tiles * tile_tokens, o_d
 
 
 @triton.jit
-def _channels_of(x: tl.tensor, strides: tl.tuple, row: tl.tensor, o_d: tl.tensor) -> tl.tensor:
-    return x + row * strides[0] + o_d.to(tl.int64) * strides[1]
+def _channels_of(x: tl.tensor, strides: tl.tuple, row: tl.tensor, t: tl.tensor, o_d: tl.tensor) -> tl.tensor:
+    return x + row * strides[0] + t.to(tl.int64) * strides[2] + o_d
 
 
 @triton.jit(do_not_specialize=["T", "tile_tokens"])
@@ -157,18 +158,18 @@ def conv_forward_kernel(
     _, row, start, o_d = _locate(T, D, tile_tokens, BD)
     m_d = o_d < D
     stop = tl.minimum(start + tile_tokens, T)
-    p_x, p_y = _channels_of(x, x_strides, row, o_d), y + row * T * D + o_d
+    p_x, p_y = _channels_of(x, x_strides, row, start, o_d), y + (row * T + start) * D + o_d
     taps, b_bias = _load_filter(weight, bias, o_d, m_d, W)
     past, age = _load_past(p_x, x_strides[2], history, seq_idx, row, start, T, D, o_d, m_d, SPAN)
 
-    for step in range(0, (stop - start).to(tl.int32), ROWS):
-        first = start + step
-        rows = _load_rows(p_x, x_strides[2], first, stop, m_d, ROWS)
+    for first in range(start, stop, ROWS):
+        rows, p_x = _load_rows(p_x, x_strides[2], first, stop, m_d, ROWS)
         ages = _load_ages(seq_idx, row, first, T, age, ROWS)
         for i in tl.static_range(ROWS):
             window = past + (rows[i].to(tl.float32),)
             b_z = _convolve(window, taps, b_bias, ages[i], seq_idx, W, DILATION)[0]
-            tl.store(p_y + (first + i) * D, activate(b_z, ACTIVATION)[0], m_d & (first + i < stop))
+            tl.store(p_y, activate(b_z, ACTIVATION)[0], m_d & (first + i < stop))
+            p_y += D
             past = window[1:]
         age = ages[ROWS - 1]
 
@@ -205,8 +206,8 @@ def conv_backward_kernel(
     m_d = o_d < D
     stop = tl.minimum(start + tile_tokens, T)
     reach = tl.minimum(stop + SPAN, T)
-    p_x, p_dy = _channels_of(x, x_strides, row, o_d), _channels_of(dy, dy_strides, row, o_d)
-    p_dx = dx + row * T * D + o_d
+    p_x, p_dy = _channels_of(x, x_strides, row, start, o_d), _channels_of(dy, dy_strides, row, start, o_d)
+    p_dx = dx + (row * T + start - SPAN) * D + o_d
     taps, b_bias = _load_filter(weight, bias, o_d, m_d, W)
     past, age = _load_past(p_x, x_strides[2], history, seq_idx, row, start, T, D, o_d, m_d, SPAN)
     b_zero = tl.zeros((BD,), tl.float32)
@@ -216,10 +217,9 @@ def conv_backward_kernel(
     for _ in tl.static_range(SPAN):
         pending = pending + (b_zero,)
 
-    for step in range(0, (stop - start).to(tl.int32) + SPAN, ROWS):
-        first = start + step
-        x_rows = _load_rows(p_x, x_strides[2], first, reach, m_d, ROWS)
-        dy_rows = _load_rows(p_dy, dy_strides[2], first, reach, m_d, ROWS)
+    for first in range(start, stop + SPAN, ROWS):
+        x_rows, p_x = _load_rows(p_x, x_strides[2], first, reach, m_d, ROWS)
+        dy_rows, p_dy = _load_rows(p_dy, dy_strides[2], first, reach, m_d, ROWS)
         ages = _load_ages(seq_idx, row, first, T, age, ROWS)
         for i in tl.static_range(ROWS):
             window = past + (x_rows[i].to(tl.float32),)
@@ -239,7 +239,8 @@ def conv_backward_kernel(
                     b_dx = tl.fma(taps[j // DILATION], _within_sequence(b_dz, ages[i], seq_idx, SPAN - j), b_dx)
                 dwindow = dwindow + (b_dx,)
             t = first + i - SPAN
-            tl.store(p_dx + t * D, dwindow[0], m_d & (t >= start) & (t < stop))
+            tl.store(p_dx, dwindow[0], m_d & (t >= start) & (t < stop))
+            p_dx += D
             if history is not None:
                 tl.store(dhistory + (row * SPAN + SPAN + t) * D + o_d, dwindow[0], m_d & (t < 0) & (start == 0))
             past, dtaps, pending = window[1:], summed, dwindow[1:] + (taps[W - 1] * b_dz,)
@@ -345,7 +346,7 @@ def forward(
     activation: str,
     dilation: int,
 ) -> Tensor:
-    y = empty_channels_last(x)
+    x, y = channels_last(x), empty_channels_last(x)
     tiles, blocks, tile_tokens, constants = _plan(hardware, FORWARD, x, weight.shape[1], dilation, activation)
     tensors = x, *dense(weight, bias, history, seq_idx), y
     sizes = x.stride(), x.shape[2], x.shape[1], tile_tokens
@@ -365,7 +366,7 @@ def backward(
     dilation: int,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """dx; the taps' and the bias's gradients as [W + 1, D]; and the history's as [B, SPAN or 0, D]."""
-    dx = empty_channels_last(x)
+    x, dy, dx = channels_last(x), channels_last(dy), empty_channels_last(x)
     batch, channels, tokens = x.shape
     tiles, blocks, tile_tokens, constants = _plan(hardware, BACKWARD, x, weight.shape[1], dilation, activation)
     partials = x.new_empty(tiles, weight.shape[1] + 1, channels, dtype=torch.float32)
