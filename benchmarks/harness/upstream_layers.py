@@ -8,6 +8,16 @@ from typing import Any
 import fla_bundle
 from torch import Tensor
 
+from . import pins
+
+pins.PINS["convolution and norm"] = {
+    "causal_conv1d_fwd_kernel": {"BD": 64, "num_warps": 4},
+    "causal_conv1d_bwd_kernel": {"BD": 32, "num_warps": 4},
+    "causal_conv1d_update_kernel": {"BD": 256, "num_warps": 4},
+    "layer_norm_gated_fwd_kernel": {"BT": 16, "num_warps": 4},
+    "layer_norm_gated_bwd_kernel": {"BT": 32, "num_warps": 4},
+}
+
 
 def _delta_rule(op: Callable[..., Any]) -> Callable[..., Any]:
     def forward(self: Any, q: Tensor, k: Tensor, v: Tensor, **kwargs: Any) -> Any:
