@@ -46,11 +46,11 @@ def describe(device: torch.device) -> Hardware:
         return Hardware(device.type, triton=_triton_version())
     card = torch.cuda.get_device_properties(device)
     if torch.version.hip:
-        arch = card.gcnArchName.partition(":")[0]  # type: ignore[attr-defined]
+        arch = card.gcnArchName.partition(":")[0]
         shared = (160 if arch == "gfx950" else 64) * 1024
         return Hardware("rocm", arch, card.multi_processor_count, shared, _triton_version())
-    arch = f"sm{card.major}{card.minor}"
-    return Hardware("cuda", arch, card.multi_processor_count, card.shared_memory_per_block_optin, _triton_version())
+    shared = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    return Hardware("cuda", f"sm{card.major}{card.minor}", card.multi_processor_count, shared, _triton_version())
 
 
 def triton_unsupported(hardware: Hardware, dtype: torch.dtype) -> str | None:
@@ -68,4 +68,11 @@ def triton_unsupported(hardware: Hardware, dtype: torch.dtype) -> str | None:
         return f"needs float32 in Triton's interpreter, got {dtype}"
     if dtype not in (torch.bfloat16, torch.float16, torch.float32):
         return f"needs bfloat16, float16 or float32, got {dtype}"
+    return None
+
+
+def gluon_unsupported(hardware: Hardware) -> str | None:
+    """Gluon's API moves between releases, so its kernels run only on those that the tests compile them with."""
+    if hardware.triton not in ((3, 6), (3, 9)):
+        return f"needs Triton 3.6 or 3.9, got {'.'.join(map(str, hardware.triton or ['none']))}"
     return None
