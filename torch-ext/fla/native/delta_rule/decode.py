@@ -148,8 +148,8 @@ def tiling(hardware: Hardware, heads: int, K: int, V: int, v_first: bool) -> dic
     """How `heads` states, of all sequences together, are cut into programs."""
     BK, BV = triton.next_power_of_2(K), triton.next_power_of_2(V)
     if hardware.kind != "interpreter":
-        BV = min(BV, max(4096 // BK, 8))
-    return {"BK": BK, "BV": BV, "num_warps": 4, "LOAD_POLICY": "", "STORE_POLICY": ""}
+        BV = min(BV, max((1024 if v_first else 2048) // BK, 4))
+    return {"BK": BK, "BV": BV, "num_warps": 1, "LOAD_POLICY": "", "STORE_POLICY": ""}
 
 
 def _strides(tensor: Tensor) -> tuple[int, ...]:
