@@ -85,7 +85,9 @@ def decode(route: str, call: Call, hardware: Hardware) -> None:
     )
     results = _workspace(call, max(1, kv_heads * plan.lanes * plan.slots), constants["STATIC"])
     buffers = Buffers(
-        *[_strided(_loadable(tensor, hardware)) for tensor in (call.q, call.latent, call.rope)],
+        _strided(_loadable(call.q, hardware)),
+        _strided(_loadable(call.latent, hardware)),
+        _strided(_loadable(call.rope, hardware)),
         _strided(call.cu_seqlens_q),
         _strided(call.seqused_k),
         Strided(table, (table.stride(1),)),

@@ -2,12 +2,10 @@
 
 import torch
 
-from ..hardware import Hardware, triton_unsupported
+from ..hardware import Hardware, gluon_unsupported, triton_unsupported
 from ..routing import choose
 from .call import FP8_DTYPES, Call
 from .tiling import triton_shared_bytes, triton_tiling
-
-GLUON_TRITON_VERSIONS = ((3, 6), (3, 9))  # Gluon's API moves between releases; the tests compile with these
 
 
 def triton_route_unsupported(call: Call, hardware: Hardware) -> str | None:
@@ -51,9 +49,8 @@ def _sm90_unsupported(call: Call) -> str | None:
 def gluon_route_unsupported(call: Call, hardware: Hardware) -> str | None:
     if hardware.arch not in ("sm90", "gfx950"):
         return f"needs an sm90 or gfx950 GPU, got {hardware.arch or hardware.kind}"
-    if hardware.triton not in GLUON_TRITON_VERSIONS:
-        versions = " or ".join(f"{major}.{minor}" for major, minor in GLUON_TRITON_VERSIONS)
-        return f"needs Triton {versions}, got {'.'.join(map(str, hardware.triton or ['none']))}"
+    if reason := gluon_unsupported(hardware):
+        return reason
     if (call.latent.shape[3], call.rope.shape[3]) != (512, 64):
         return f"needs 512 + 64 channels, got {call.latent.shape[3]} + {call.rope.shape[3]}"
     reason = _gfx950_unsupported(call) if hardware.arch == "gfx950" else _sm90_unsupported(call)
