@@ -10,7 +10,7 @@ from ...hardware import Hardware
 from ..call import Inputs, Options
 
 CHUNK = 64
-_FEWEST_SEGMENTS = 4  # summarising a segment costs more than scanning it, so a coarser split gains nothing
+_FEWEST_SEGMENTS = 6  # summarising a segment costs more than scanning it, so a coarser split gains nothing
 _SHORTEST_SEGMENT = 8  # chunks; below this the extra launches cost more than they save
 
 
@@ -29,7 +29,6 @@ class Heads:
     BK: int  # K, padded to a tile
     VP: int  # V, padded to a multiple of 64
     per_channel: bool  # KDA
-    backward: bool  # `prepare` also leaves what only the gradients need
 
 
 @dataclass(frozen=True)
@@ -58,6 +57,7 @@ class Plan(NamedTuple):
     span: int  # chunks in a segment
     segments: int  # slots for the segments of all sequences
     may_split: bool  # some length would be split, with the rest of the call as it is
+    backward: bool  # `prepare` also leaves what only the gradients need
     crowded: bool  # there are enough segments to give each processor a wide tile
 
     @property
@@ -84,14 +84,14 @@ class Plan(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def _constants(sizes: tuple[int, ...], per_channel: bool, backward: bool) -> Heads:
+def _heads(sizes: tuple[int, ...], per_channel: bool) -> Heads:
     H, HV, K, V = sizes
-    return Heads(H, HV, K, V, max(64, 1 << (K - 1).bit_length()), cdiv(V, 64) * 64, per_channel, backward)
+    return Heads(H, HV, K, V, max(64, 1 << (K - 1).bit_length()), cdiv(V, 64) * 64, per_channel)
 
 
 def make_plan(x: Inputs, options: Options, hardware: Hardware, backward: bool = False) -> Plan:
     (B, T, H, K), (_, _, HV, V) = x.q.shape, x.v.shape
-    heads = _constants((H, HV, K, V), x.g.ndim == 4, backward)
+    heads = _heads((H, HV, K, V), x.g.ndim == 4)
     lower_bound = options.lower_bound if options.gate_activation else None
     activations = Activations(options.l2norm, options.gate_activation, lower_bound, options.beta_sigmoid)
     programs = B * HV * cdiv(V, 128)
@@ -99,11 +99,11 @@ def make_plan(x: Inputs, options: Options, hardware: Hardware, backward: bool = 
     fits = hardware.shared_bytes >= 4 * heads.BK * (heads.BK + 64)  # chaining holds a whole [K, K] map
     may_split = options.time_split and most_segments >= _FEWEST_SEGMENTS and fits
     span = chunks = cdiv(T, CHUNK)
-    if may_split and chunks >= _FEWEST_SEGMENTS * _SHORTEST_SEGMENT:
+    if may_split and chunks >= 4 * _SHORTEST_SEGMENT:
         span = max(cdiv(chunks, most_segments), _SHORTEST_SEGMENT)
     sequences, slots, segments = B, B * chunks, B * cdiv(chunks, span)
     if x.cu_seqlens is not None:  # each sequence after the first may start one more of each
         sequences = x.cu_seqlens.shape[0] - 1
         slots, segments = chunks + sequences - 1, cdiv(chunks, span) + sequences - 1
     crowded = may_split or sequences * HV * (heads.VP // 64) > hardware.processors
-    return Plan(heads, activations, hardware, x.q.dtype, sequences, slots, span, segments, may_split, crowded)
+    return Plan(heads, activations, hardware, x.q.dtype, sequences, slots, span, segments, may_split, backward, crowded)

@@ -19,14 +19,11 @@ from .tokens import load_tile, strided
 def _merge(inverse, corners):
     """The inverse for blocks twice as large, given the negated entries that join them. Unlike a Neumann series,
     this forms nothing larger than the result, so repeated keys are safe."""
-    if inverse.dtype == tl.float16:  # accumulating in it too saves converting every entry twice
-        inverse = tl.dot(tl.dot(inverse, corners, out_dtype=tl.float16), inverse, inverse, out_dtype=tl.float16)
-    else:
-        inverse = dot(dot(inverse, corners), inverse, inverse)
-    return inverse
+    # A float16 accumulator would save conversions, but Triton 3.6 then serialises every product of the kernel.
+    return dot(dot(inverse, corners).to(inverse.dtype), inverse, inverse.to(tl.float32)).to(inverse.dtype)
 
 
-@triton.jit(do_not_specialize=["T"])
+@triton.jit(do_not_specialize=["T", "backward"])
 def prepare_gdn(
     Q,
     K,
@@ -39,6 +36,7 @@ def prepare_gdn(
     Chunks,
     T,
     scale,
+    backward,
     HEADS: tl.constexpr,
     ACT: tl.constexpr,
     SOLVE: tl.constexpr,
@@ -54,7 +52,7 @@ def prepare_gdn(
     gate, total = running_gate(activate_gate(load_raw_gate((G, ALog, DtBias), at, hv, 0, 1, HEADS), ACT))
     k_norm = inverse_norm(tl.sum(k.to(tl.float32) * k, 1), ACT)
     q_norm = inverse_norm(tl.sum(q.to(tl.float32) * q, 1), ACT)
-    tail = ws.store_gdn_scales(Scales, record, gate, total, beta, k_norm, q_norm, scale, HEADS)
+    fold = ws.store_gdn_scales(Scales, record, gate, total, beta, k_norm, q_norm, scale, backward, HEADS)
 
     j, i = tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
     decay = tl.exp2(tl.where(i >= j, gate[None, :] - gate[:, None], float("-inf"))) * (k_norm * beta)[:, None]
@@ -64,9 +62,7 @@ def prepare_gdn(
     for level in range(1, levels.LEVELS):
         inverse = _merge(inverse, tl.where(levels.pairs_at(i, j, level), a, 0.0).to(SOLVE))
     mixer = dot(inverse, p) * scale
-    if not HEADS.backward:
-        inverse = inverse * tail[None, :]
-    ws.store_triangle(Triangles, record, ws.INVERSE, inverse)
+    ws.store_triangle(Triangles, record, ws.INVERSE, inverse * fold[None, :])
     ws.store_triangle(Triangles, record, ws.MIXER, mixer)
 
 
@@ -83,7 +79,7 @@ def _unit_blocks(X, at, h, DTYPE: tl.constexpr, HEADS: tl.constexpr, ACT: tl.con
     return unit, norm
 
 
-@triton.jit(do_not_specialize=["T"])
+@triton.jit(do_not_specialize=["T", "backward"])
 def prepare_kda(
     Q,
     K,
@@ -98,6 +94,7 @@ def prepare_kda(
     Chunks,
     T,
     scale,
+    backward,
     HEADS: tl.constexpr,
     ACT: tl.constexpr,
     SOLVE: tl.constexpr,
@@ -114,7 +111,7 @@ def prepare_kda(
     k, k_norm = _unit_blocks(K, at, hv // (HEADS.HV // HEADS.H), KEYS, HEADS, ACT)
     q, q_norm = _unit_blocks(Q, at, hv // (HEADS.HV // HEADS.H), KEYS, HEADS, ACT)
     beta = load_beta(Beta, at, hv, ACT)
-    if HEADS.backward:
+    if backward:
         tl.store(ws.vector(Scales, record, ws.BETA, HEADS), beta)
         tl.store(ws.vector(Scales, record, ws.K_NORM, HEADS), k_norm)
         tl.store(ws.vector(Scales, record, ws.Q_NORM, HEADS), q_norm)
@@ -146,7 +143,7 @@ def prepare_kda(
         inverse = _merge(inverse, kk.to(SOLVE) * m_level * (-beta).to(SOLVE)[:, None])
 
     ws.store_triangle(Triangles, record, ws.MIXER, dot(inverse, p * beta.to(SOLVE)[:, None]) * scale)
-    if HEADS.backward:
+    if backward:
         ws.store_triangle(Triangles, record, ws.INVERSE, inverse)
     for b in tl.static_range(BLOCKS):
         k_decayed = k[b] * tl.exp2(dot(levels.spans(Levels, levels.TO_END), g[b])).to(SOLVE) * beta.to(SOLVE)[:, None]
@@ -159,7 +156,7 @@ def prepare(x: Inputs, scale: float, plan: Plan, tables: Tables) -> ws.Workspace
     # Unit keys keep every entry of A, P and T within float16's range, which has the digits that repeated keys need.
     narrow = plan.activations.l2norm and plan.dtype != torch.float32
     inputs = strided(x.q), strided(x.k), strided(x.g), x.A_log, x.dt_bias, strided(x.beta)
-    args = *inputs, *(work if heads.per_channel else work[:2]), tables.chunks, x.q.shape[1], scale
+    args = *inputs, *(work if heads.per_channel else work[:2]), tables.chunks, x.q.shape[1], scale, int(plan.backward)
     constants = {"HEADS": heads, "ACT": plan.activations, "num_stages": 1}
     if narrow and not heads.per_channel and plan.hardware.kind != "rocm":
         launch(prepare_gdn_in_a_warp, device, (plan.chunks * heads.H,), *args, **constants, num_warps=1)

@@ -97,9 +97,9 @@ def _invert_tile(a_t):
     return inverse, inverse_t
 
 
-@triton.jit(do_not_specialize=["T"])
+@triton.jit(do_not_specialize=["T", "backward"])
 def prepare_gdn_in_a_warp(
-    Q, K, G, ALog, DtBias, Beta, Triangles, Scales, Chunks, T, scale, HEADS: tl.constexpr, ACT: tl.constexpr
+    Q, K, G, ALog, DtBias, Beta, Triangles, Scales, Chunks, T, scale, backward, HEADS: tl.constexpr, ACT: tl.constexpr
 ):
     """One program for each chunk and qk head."""
     GROUP: tl.constexpr = HEADS.HV // HEADS.H
@@ -110,13 +110,12 @@ def prepare_gdn_in_a_warp(
     g_next = activate_gate(load_raw_gate((G, ALog, DtBias), at, h * GROUP, 0, 1, HEADS), ACT)
     beta_next = load_beta(Beta, at, h * GROUP, ACT)
     kk, qk, k_norm, q_norm = _gram_tiles(Q, K, at, h, HEADS, ACT)
-    k_norms = _quarters(k_norm)
     eye = (tl.arange(0, 16)[:, None] == tl.arange(0, 16)[None, :]).to(tl.float16)
     for member in range(GROUP):
         record = tl.program_id(0) * GROUP + member
         gate, total = running_gate(g_next)
-        ws.store_gdn_scales(Scales, record, gate, total, beta_next, k_norm, q_norm, scale, HEADS)
-        gates, betas = _quarters(gate), _quarters(beta_next)
+        fold = ws.store_gdn_scales(Scales, record, gate, total, beta_next, k_norm, q_norm, scale, backward, HEADS)
+        gates, betas, folds = _quarters(gate), _quarters(beta_next), _quarters(fold)
         if GROUP > 1:  # loaded a head ahead, as nothing else hides the wait
             hv_next = h * GROUP + tl.minimum(member + 1, GROUP - 1)
             g_next = activate_gate(load_raw_gate((G, ALog, DtBias), at, hv_next, 0, 1, HEADS), ACT)
@@ -147,9 +146,7 @@ def prepare_gdn_in_a_warp(
                     gap = tl.where(tl.arange(0, 16)[None, :] > tl.arange(0, 16)[:, None], gap, 0.0)
                 decay = tl.exp2(gap)
                 mixer_strip += ((mixer * decay * scale).to(DTYPE),)
-                if not HEADS.backward:
-                    t, decay = written[i - j], k_norms[i][None, :] * tl.exp2(total - gates[j][:, None])
                 # The product with I widens to float32 in fewer instructions and registers than a cast.
-                inverse_strip += ((_times_transpose(t, eye, None, tl.float32) * decay).to(DTYPE),)
+                inverse_strip += ((_times_transpose(t, eye, None, tl.float32) * decay * folds[i][None, :]).to(DTYPE),)
             _store_strip(Triangles, record, ws.INVERSE, inverse_strip)
             _store_strip(Triangles, record, ws.MIXER, mixer_strip)

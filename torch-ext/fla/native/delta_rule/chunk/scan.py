@@ -114,7 +114,9 @@ def scan(
         s = walk_backward(s, segment, Q, K, V, Triangles, Scales, Tiles, O, States, HEADS, STAGES)
         ends = place == 0
     else:
-        s = walk_forward(s, segment, Q, K, V, Triangles, Scales, Tiles, O, States, Errors, HEADS, STAGES, V_FIRST)
+        s = walk_forward(
+            s, segment, Q, K, V, Triangles, Scales, Tiles, O, States, Errors, HEADS, STAGES, V_FIRST, Errors is not None
+        )
         ends = at[2] <= span * 64
     if ends & (has_end != 0):
         p_state, m_state = state_tile(End, sequence * HEADS.HV + hv, row, BV, V_FIRST, HEADS)
@@ -141,7 +143,7 @@ def run_scan(
         (plan.segments * heads.HV * (heads.VP // tiling.BV),),
         *call.operands(values, out is not None, tiling),
         call.tiled(out, tiling.BV),
-        call.blocks(states, tiling.BV) if heads.backward else states,
+        call.blocks(states, tiling.BV) if plan.backward else states,
         call.blocks(errors, tiling.BV),
         unused if start is None else start,
         unused if end is None else end,

@@ -46,6 +46,7 @@ def summarise(
     HEADS: tl.constexpr,
     BV: tl.constexpr,
     STAGES: tl.constexpr,
+    BACKWARD: tl.constexpr,
     REVERSE: tl.constexpr,
 ):
     """One program for each segment, value head and block of rows. The segment at which a walk through the sequence
@@ -61,7 +62,7 @@ def summarise(
     if REVERSE:
         s = walk_backward(s, segment, Q, K, V, Triangles, Scales, Tiles, None, None, HEADS, STAGES)
     else:
-        s = walk_forward(s, segment, Q, K, V, Triangles, Scales, Tiles, None, None, None, HEADS, STAGES, True)
+        s = walk_forward(s, segment, Q, K, V, Triangles, Scales, Tiles, None, None, None, HEADS, STAGES, True, BACKWARD)
     tl.store(_summary_tile(Summaries, index, row, BV, HEIGHT, HEADS), s)
 
 
@@ -120,7 +121,7 @@ def summaries(call: Prepared, d_o: torch.Tensor | None = None, *, whole: bool = 
     tiling = plan.summary_tiling(1 + reverse + heads.per_channel)
     result = _empty_summaries(call, plan.segments if whole or plan.split else 0, reverse)
     # The backward chains in both directions, so it needs the last segment's M as well.
-    ends_from = 0 if whole else 1 if heads.backward else plan.segments
+    ends_from = 0 if whole else 1 if plan.backward else plan.segments
     launch(
         summarise,
         result.device,
@@ -134,6 +135,7 @@ def summaries(call: Prepared, d_o: torch.Tensor | None = None, *, whole: bool = 
         HEADS=heads,
         BV=tiling.BV,
         STAGES=tiling.stages,
+        BACKWARD=plan.backward and not heads.per_channel,
         REVERSE=reverse,
         num_warps=tiling.warps,
         num_stages=1,
@@ -203,7 +205,15 @@ def wanted(call: Prepared) -> bool:
     plan = call.plan
     if plan.split or not plan.may_split:
         return plan.split
-    key = plan.heads, plan.hardware, plan.dtype, call.v_first, call.x.cu_seqlens is None, call.x.k.stride(1)
+    key = (
+        plan.heads,
+        plan.backward,
+        plan.hardware,
+        plan.dtype,
+        call.v_first,
+        call.x.cu_seqlens is None,
+        call.x.k.stride(1),
+    )
     first = key not in _compiled
     _compiled.add(key)
     return first

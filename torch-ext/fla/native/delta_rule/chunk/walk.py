@@ -52,6 +52,7 @@ def walk_forward(
     HEADS: tl.constexpr,
     STAGES: tl.constexpr,
     V_FIRST: tl.constexpr,
+    BACKWARD: tl.constexpr,
 ):
     """States gets the state that enters each chunk: for the backward as dense [VP, BK] blocks, otherwise in the
     caller's layout. Errors gets Z^T, as [VP, 64] blocks."""
@@ -65,7 +66,7 @@ def walk_forward(
         v = load_tile(V, at, hv, row, HEADS.V, BV)
         s_low = s.to(DTYPE)
         if States is not None:
-            if HEADS.backward:
+            if BACKWARD:
                 ws.store_block(States, record * HEADS.VP + row, s_low)
             else:
                 p_state, m_state = state_tile(States, record, row, BV, V_FIRST, HEADS)
@@ -87,7 +88,7 @@ def walk_forward(
         if HEADS.per_channel:
             s = dot(x, ws.load_key_tile(Tiles, record, ws.WRITE_KEYS, HEADS), s * decay)
         else:
-            if HEADS.backward:
+            if BACKWARD:
                 z *= _columns(Scales, record, ws.TAIL_SCALE, HEADS)
             s = dot(z.to(DTYPE), k, s * decay)
     return s

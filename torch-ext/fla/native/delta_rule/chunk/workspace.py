@@ -4,7 +4,7 @@
 `scales`     float32: the chunk's whole decay (one number, or one for each key channel), then vectors over its tokens.
 `tiles`      KDA only: k exp(G), q exp(G) and T^T beta (k exp(G_last - G)), each [64, BK].
 
-GDN's scan reads raw q and k, and scales its products instead. Unless `Heads.backward` is set, its tail scale is
+GDN's scan reads raw q and k, and scales its products instead. Except for the backward, its tail scale is
 folded into the columns of T^T, and KDA leaves T^T out.
 """
 
@@ -52,8 +52,7 @@ def _decay_size(heads: Heads) -> int:
 
 @triton.constexpr_function
 def _scales_size(heads: Heads) -> int:
-    vectors = 7 if heads.backward else 0 if heads.per_channel else 2
-    return (heads.BK if heads.per_channel else 16) + 64 * vectors
+    return (heads.BK if heads.per_channel else 16) + 64 * 7
 
 
 def allocate(plan: Plan, like: torch.Tensor) -> Workspace:
@@ -146,16 +145,16 @@ def vector(Scales, record, WHICH: tl.constexpr, HEADS: tl.constexpr):
 
 
 @triton.jit
-def store_gdn_scales(Scales, record, gate, total, beta, k_norm, q_norm, scale, HEADS: tl.constexpr):
-    """Returns the tail scale."""
+def store_gdn_scales(Scales, record, gate, total, beta, k_norm, q_norm, scale, backward, HEADS: tl.constexpr):
+    """Returns the factors of T^T's columns."""
     tail = tl.exp2(total - gate) * k_norm * beta
     tl.store(decay_of(Scales, record, HEADS), tl.exp2(total))
     tl.store(vector(Scales, record, K_SCALE, HEADS), tl.exp2(gate) * k_norm)
     tl.store(vector(Scales, record, Q_SCALE, HEADS), tl.exp2(gate) * q_norm * scale)
-    if HEADS.backward:
+    if backward:
         tl.store(vector(Scales, record, TAIL_SCALE, HEADS), tail)
         tl.store(vector(Scales, record, BETA, HEADS), beta)
         tl.store(vector(Scales, record, GATE, HEADS), gate)
         tl.store(vector(Scales, record, K_NORM, HEADS), k_norm)
         tl.store(vector(Scales, record, Q_NORM, HEADS), q_norm)
-    return tail
+    return tl.where(backward != 0, 1.0, tail)
