@@ -13,6 +13,8 @@ from typing import Any
 
 import fla_bundle
 import torch
+from fla_bundle.native.hardware import describe, gluon_unsupported
+from fla_bundle.native.mla.routes import GLUON_FIRST
 from harness.cases import Case, Request, Trial
 from support.mla import attention
 from torch import Tensor
@@ -82,15 +84,24 @@ def flash_mla() -> Callable[..., Tensor]:
     return decode
 
 
+def other_route(shape: Shape, page_size: int, device: torch.device) -> str | None:
+    """Where both kernels take the shape, the one that "auto" passes over."""
+    hardware = describe(device)
+    has_gluon = hardware.arch == "sm90" or (hardware.arch == "gfx950" and shape.heads <= 16 and page_size == 1)
+    if shape.fp8 or not has_gluon or gluon_unsupported(hardware):
+        return None
+    return "Triton" if hardware.arch in GLUON_FIRST else "Gluon"
+
+
 def setup(shape: Shape, page_size: int, device: torch.device, in_turns: bool) -> Trial:
     calls = (
         make_calls(shape, page_size, PAGE_SETS, device) * TURNS if in_turns else make_calls(shape, page_size, 1, device)
     )
     ops: dict[str, Callable[..., Any]] = {"ours": fla_bundle.mla_decode_fwd}
-    if device.type == "cuda":
-        ops["our Triton route"] = functools.partial(fla_bundle.mla_decode_fwd, backend="triton")
-        if importlib.util.find_spec("flash_mla") and page_size == 64 and not shape.fp8:
-            ops["FlashMLA"] = flash_mla()
+    if other := other_route(shape, page_size, device):
+        ops[f"our {other} route"] = functools.partial(fla_bundle.mla_decode_fwd, backend=other.lower())
+    if device.type == "cuda" and importlib.util.find_spec("flash_mla") and page_size == 64 and not shape.fp8:
+        ops["FlashMLA"] = flash_mla()
     references = functools.cache(lambda: [attention(call)[0] for call in calls[:PAGE_SETS]])
 
     def error(outs: list[Tensor]) -> float:
