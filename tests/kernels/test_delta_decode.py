@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from fla_bundle.native.delta_rule.call import Call, Inputs, Options
+from fla_bundle.native.delta_rule.decode import Decoder
 from support.delta_rule import (
     BARE,
     CHUNK,
@@ -27,6 +29,7 @@ from support.delta_rule import (
     tokens,
 )
 from support.reference import relative_error
+from support.targets import hardware_of
 
 CASES = {
     "one token": (1, {"batch": 3}),
@@ -50,6 +53,18 @@ def test_recurrent_matches_and_leaves_its_inputs(backend, kind, case):
     first = check(on(backend, RECURRENT[kind]), x)
     assert_same_bits(results(on(backend, RECURRENT[kind]), x), first)
     assert_same_bits({name: x[name] for name in before}, before)
+
+
+@both_kinds
+@pytest.mark.parametrize("v_first", [False, True])
+def test_several_programs_share_a_state_as_on_a_gpu(kind, v_first):
+    """Left to itself, the interpreter gives a whole head to one program."""
+    x = make(kind, 2, heads=(1, 2), sizes=(100, 40), state_v_first=v_first)
+    options = Options(0.1, l2norm=True, state_v_first=v_first, output_final_state=True)
+    call = Call("test", Inputs(*map(x.get, Inputs._fields)), options, hardware_of("sm90"), recurrent=True)
+    decoder = Decoder(call)
+    assert decoder.launch.programs > 2
+    check(lambda **_: decoder(call.x), x)
 
 
 @pytest.mark.gpu

@@ -149,7 +149,8 @@ def tiling(hardware: Hardware, heads: int, K: int, V: int, v_first: bool) -> dic
     BK, BV = triton.next_power_of_2(K), triton.next_power_of_2(V)
     if hardware.kind != "interpreter":
         BV = min(BV, max((1024 if v_first else 2048) // BK, 4))
-    return {"BK": BK, "BV": BV, "num_warps": 1, "LOAD_POLICY": "", "STORE_POLICY": ""}
+    warps = 2 if hardware.capability >= 120 else 1  # one warp needs no barriers, but spills on sm120
+    return {"BK": BK, "BV": BV, "num_warps": warps, "LOAD_POLICY": "", "STORE_POLICY": ""}
 
 
 def _strides(tensor: Tensor) -> tuple[int, ...]:
