@@ -153,7 +153,7 @@ def test_chunk_size_spaces_the_intermediate_states(kind, chunk_size):
     ],
 )
 def test_extreme_gates(backend, kind, length, gate):
-    x = make(kind, length)
+    x = make(kind, length, batch=8 if length == 1 else 1)  # the norm of a single token's d_beta is too few numbers
     levels = torch.tensor([0.0, -6.0, -1000.0] if gate == "mixed" else [gate], device=DEVICE)
     pattern = torch.arange(x["g"].shape[3], device=DEVICE) if kind == "kda" else torch.arange(length)[:, None] // 5
     x["g"][:] = levels[pattern % len(levels)]
