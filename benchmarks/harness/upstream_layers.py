@@ -10,6 +10,7 @@ from torch import Tensor
 
 from . import pins
 
+# Plausible choices, not tuned ones: check a close result with --autotune.
 pins.PINS["convolution and norm"] = {
     "causal_conv1d_fwd_kernel": {"BD": 64, "num_warps": 4},
     "causal_conv1d_bwd_kernel": {"BD": 32, "num_warps": 4},
