@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from ..routing import choose
-from . import derived, gluon_route, torch_route, triton_route, upstream_route
+from . import derived, torch_route, triton_route, upstream_route
 from .call import Call, Inputs, Pool, Result, sequence_count
 from .checks import check_boundaries
 
@@ -12,20 +12,14 @@ _UNSUPPORTED = {
     "upstream": upstream_route.unsupported,
     "torch": torch_route.unsupported,
 }
-_ON_REQUEST = {"gluon": gluon_route.unsupported}  # "auto" takes no specialised kernel that has not measured faster
-_FORWARD = {
-    "gluon": gluon_route.forward,
-    "triton": triton_route.forward,
-    "upstream": upstream_route.forward,
-    "torch": torch_route.forward,
-}
+_FORWARD = {"triton": triton_route.forward, "upstream": upstream_route.forward, "torch": torch_route.forward}
 
 
 def pick(call: Call, backend: str) -> str:
     x = call.x
     if x.cu_seqlens is not None and x.cu_seqlens.is_cpu:
         check_boundaries(call.op, "cu_seqlens", x.cu_seqlens.tolist(), x.q.shape[1])
-    route = choose(call.op, backend, _ON_REQUEST if backend == "gluon" else _UNSUPPORTED, call)
+    route = choose(call.op, backend, _UNSUPPORTED, call)
     return route if x.q.shape[1] and sequence_count(x) else "torch"
 
 
@@ -35,7 +29,7 @@ def forward(route: str, call: Call) -> Result:
 
 
 def backward(route: str, call: Call, d_o: Tensor, d_final: Tensor | None) -> Inputs:
-    if route in ("gluon", "triton"):
+    if route == "triton":
         return triton_route.backward(call, d_o, d_final)
     return derived.backward(_FORWARD[route], call, d_o, d_final)
 

@@ -1,6 +1,5 @@
 """Our Triton kernels, which are imported only when they run."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -49,11 +48,11 @@ def state_gradient(call: Call, d_o: Tensor) -> Tensor:
 
 class _Chunked(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, run: Callable[[Call], Result], call: Call, *x: Tensor | None) -> tuple[Tensor | None, ...]:
+    def forward(ctx: Any, call: Call, *x: Tensor | None) -> tuple[Tensor | None, ...]:
         ctx.op, ctx.options, ctx.hardware = call.op, call.options, call.hardware
         ctx.save_for_backward(*x)
         ctx.set_materialize_grads(False)
-        return tuple(run(call))
+        return tuple(_chunk_forward(call))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -61,12 +60,7 @@ class _Chunked(torch.autograd.Function):
         x = Inputs(*ctx.saved_tensors)
         if d_o is None:
             d_o = torch.zeros_like(x.v)
-        return None, None, *backward(Call(ctx.op, x, ctx.options, ctx.hardware), d_o, d_final)
-
-
-def differentiable(run: Callable[[Call], Result], call: Call) -> Result:
-    """`run(call)`, with gradients from the Triton kernels. They need nothing from the forward but its inputs."""
-    return Result(*_Chunked.apply(run, call, *call.x)) if needs_grad(*call.x) else run(call)
+        return None, *backward(Call(ctx.op, x, ctx.options, ctx.hardware), d_o, d_final)
 
 
 def forward(call: Call) -> Result:
@@ -74,4 +68,4 @@ def forward(call: Call) -> Result:
         from .decode import Decoder
 
         return Result(*Decoder(call)(call.x))
-    return differentiable(_chunk_forward, call)
+    return Result(*_Chunked.apply(call, *call.x)) if needs_grad(*call.x) else _chunk_forward(call)
