@@ -68,8 +68,6 @@ def decode_kernel(
     GATE_ACTIVATION: tl.constexpr,
     BETA_SIGMOID: tl.constexpr,
     ONE_TOKEN: tl.constexpr,
-    LOAD_POLICY: tl.constexpr,
-    STORE_POLICY: tl.constexpr,
 ):
     """One program takes BV value channels of one head through one sequence's tokens.
 
@@ -94,7 +92,7 @@ def decode_kernel(
         b_state = tl.zeros([BK, BV], tl.float32)
     else:
         p_state = _tile(source, source_strides, row, head, o_k, o_v)
-        b_state = tl.load(p_state, m_state, other=0, eviction_policy=LOAD_POLICY).to(tl.float32)
+        b_state = tl.load(p_state, m_state, other=0).to(tl.float32)
 
     if cu_seqlens is None:
         batch, start, length = sequence, tl.zeros([], tl.int64), T
@@ -141,16 +139,33 @@ def decode_kernel(
             tl.store(_tile(target, target_strides, token_row, head, o_k, o_v), b_state, m_row)
 
     if target is not None and token_state_indices is None:
-        tl.store(_tile(target, target_strides, row, head, o_k, o_v), b_state, m_state, eviction_policy=STORE_POLICY)
+        tl.store(_tile(target, target_strides, row, head, o_k, o_v), b_state, m_state)
 
 
-def tiling(hardware: Hardware, heads: int, K: int, V: int, v_first: bool) -> dict[str, object]:
-    """How `heads` states, of all sequences together, are cut into programs."""
+MANY_STATES = 1024  # the one threshold at which another batch size compiles anew
+
+
+def tiling(
+    hardware: Hardware, states: int, K: int, V: int, v_first: bool, kda: bool, one_token: bool
+) -> dict[str, int]:
+    """How the states of all sequences and heads are cut into programs.
+
+    The choices were timed on an H100 at K = V = 128. Other sizes keep the number of elements in a tile.
+    """
+    if one_token and states >= MANY_STATES:  # bound by memory, which K-first states use best in long rows
+        columns, warps = (16, 2) if v_first else (64, 4)
+    elif one_token:  # small programs fill the card
+        columns, warps = 16, 1
+    elif v_first:  # every token reduces over K, which is cheapest in few warps
+        columns, warps = 8, 1
+    else:
+        columns, warps = (16, 1) if kda else (32, 2)
     BK, BV = triton.next_power_of_2(K), triton.next_power_of_2(V)
     if hardware.kind != "interpreter":
-        BV = min(BV, max((1024 if v_first else 2048) // BK, 4))
-    warps = 2 if hardware.capability >= 120 else 1  # one warp needs no barriers, but spills on sm120
-    return {"BK": BK, "BV": BV, "num_warps": warps, "LOAD_POLICY": "", "STORE_POLICY": ""}
+        BV = min(BV, max(columns * 128 // BK, 4))
+    if hardware.capability >= 120:
+        warps *= 2  # or it spills
+    return {"BK": BK, "BV": BV, "num_warps": warps}
 
 
 def _strides(tensor: Tensor) -> tuple[int, ...]:
@@ -181,7 +196,8 @@ class Decoder:
 
         source = None if x.initial_state is None else _k_first(x.initial_state.stride(), v_first)
         target = source if pool is not None else _k_first((HV * K * V, K * V, shape[2], 1), v_first)
-        tiles = tiling(call.hardware, N * HV, K, V, v_first)
+        kda, one_token = x.g.ndim == 4, T == 1 and x.cu_seqlens is None
+        tiles = tiling(call.hardware, N * HV, K, V, v_first, kda, one_token)
         self.launch = Relaunch(
             decode_kernel,
             x.q.device,
@@ -197,11 +213,11 @@ class Decoder:
             HV=HV,
             K=K,
             V=V,
-            KDA=x.g.ndim == 4,
+            KDA=kda,
             L2NORM=options.l2norm,
             GATE_ACTIVATION=options.gate_activation,
             BETA_SIGMOID=options.beta_sigmoid,
-            ONE_TOKEN=T == 1 and x.cu_seqlens is None,
+            ONE_TOKEN=one_token,
             **tiles,
         )
 
