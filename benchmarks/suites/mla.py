@@ -14,7 +14,6 @@ from typing import Any
 import fla_bundle
 import torch
 from fla_bundle.native.hardware import describe, gluon_unsupported
-from fla_bundle.native.mla.routes import GLUON_FIRST
 from harness.cases import Case, Request, Trial
 from support.mla import attention
 from torch import Tensor
@@ -84,13 +83,11 @@ def flash_mla() -> Callable[..., Tensor]:
     return decode
 
 
-def other_route(shape: Shape, page_size: int, device: torch.device) -> str | None:
-    """Where both kernels take the shape, the one that "auto" passes over."""
+def takes_gluon(shape: Shape, page_size: int, device: torch.device) -> bool:
+    """Whether "auto" passes over the Triton route, which is then timed beside it."""
     hardware = describe(device)
     has_gluon = hardware.arch == "sm90" or (hardware.arch == "gfx950" and shape.heads <= 16 and page_size == 1)
-    if shape.fp8 or not has_gluon or gluon_unsupported(hardware):
-        return None
-    return "Triton" if hardware.arch in GLUON_FIRST else "Gluon"
+    return has_gluon and not shape.fp8 and not gluon_unsupported(hardware)
 
 
 def setup(shape: Shape, page_size: int, device: torch.device, in_turns: bool) -> Trial:
@@ -98,8 +95,8 @@ def setup(shape: Shape, page_size: int, device: torch.device, in_turns: bool) ->
         make_calls(shape, page_size, PAGE_SETS, device) * TURNS if in_turns else make_calls(shape, page_size, 1, device)
     )
     ops: dict[str, Callable[..., Any]] = {"ours": fla_bundle.mla_decode_fwd}
-    if other := other_route(shape, page_size, device):
-        ops[f"our {other} route"] = functools.partial(fla_bundle.mla_decode_fwd, backend=other.lower())
+    if takes_gluon(shape, page_size, device):
+        ops["our Triton route"] = functools.partial(fla_bundle.mla_decode_fwd, backend="triton")
     if device.type == "cuda" and importlib.util.find_spec("flash_mla") and page_size == 64 and not shape.fp8:
         ops["FlashMLA"] = flash_mla()
     references = functools.cache(lambda: [attention(call)[0] for call in calls[:PAGE_SETS]])

@@ -10,7 +10,7 @@ import torch
 from fla_bundle import mla_decode_fwd
 from fla_bundle.native import routing
 from fla_bundle.native.hardware import Hardware
-from fla_bundle.native.mla import api, launcher, routes
+from fla_bundle.native.mla import api, launcher
 from fla_bundle.native.mla.routes import choose_route
 from fla_bundle.native.mla.splits import plan
 from support.mla import Case, assert_right, make_inputs, meta_call, meta_inputs
@@ -100,15 +100,9 @@ def test_the_custom_op_declares_what_it_does():
     torch.library.opcheck(api._decode_op, (*call, "torch"), test_utils=("test_schema", "test_faketensor"))
 
 
-@pytest.fixture
-def gluon_first(monkeypatch):
-    monkeypatch.setattr(routes, "GLUON_FIRST", ("sm90", "gfx950"))
-
-
 @pytest.mark.parametrize("hardware", [SM90, GFX950])
-def test_a_gluon_kernel_that_is_not_preferred_runs_only_by_name(hardware, monkeypatch):
-    monkeypatch.setattr(routes, "GLUON_FIRST", ())
-    assert [choose_route(backend, meta_call(), hardware) for backend in ("auto", "gluon")] == ["triton", "gluon"]
+def test_auto_prefers_gluon_and_triton_runs_by_name(hardware):
+    assert [choose_route(backend, meta_call(), hardware) for backend in ("auto", "triton")] == ["gluon", "triton"]
 
 
 GFX950_BREAKS = [
@@ -134,12 +128,12 @@ GFX950_BREAKS = [
 
 @pytest.mark.parametrize("heads", [1, 12, 16])
 @pytest.mark.parametrize("tokens", [4, 32])
-def test_gfx950_takes_its_own_kernel(heads, tokens, gluon_first):
+def test_gfx950_takes_its_own_kernel(heads, tokens):
     assert choose_route("auto", meta_call(q=meta(tokens, heads, 576)), GFX950) == "gluon"
 
 
 @pytest.mark.parametrize(("change", "reason"), GFX950_BREAKS, ids=[reason for _, reason in GFX950_BREAKS])
-def test_breaking_one_condition_sends_gfx950_to_triton(change, reason, gluon_first):
+def test_breaking_one_condition_sends_gfx950_to_triton(change, reason):
     call = meta_call(**change)
     assert choose_route("auto", call, GFX950) == "triton"
     with pytest.raises(ValueError, match=f"backend='gluon' .*{reason}"):
@@ -163,11 +157,11 @@ def test_breaking_one_condition_sends_gfx950_to_triton(change, reason, gluon_fir
         (Hardware("xpu", triton=(3, 6)), {}, "torch"),
     ],
 )
-def test_auto_takes_the_first_route_that_can(hardware, change, route, gluon_first):
+def test_auto_takes_the_first_route_that_can(hardware, change, route):
     assert choose_route("auto", meta_call(**change), hardware) == route
 
 
-def test_auto_says_once_why_it_passed_over_a_route(caplog, gluon_first):
+def test_auto_says_once_why_it_passed_over_a_route(caplog):
     routing._log_once.cache_clear()
     with caplog.at_level(logging.INFO, "fla_bundle"):
         for _ in range(3):

@@ -61,6 +61,7 @@ def test_sm90_uses_wgmma(newest):
     [
         ("sm80", ["16 heads", "fp8"], False),
         ("sm89", ["128 heads", "fp8", "float32", "wide", "unaligned"], False),  # the least shared memory
+        ("sm90", ["fp8"], False),
         ("sm100", ["128 heads"], False),
         ("sm120", ["16 heads"], True),
         ("gfx942", ["128 heads", "float32", "unaligned"], False),

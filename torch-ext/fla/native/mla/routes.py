@@ -7,9 +7,6 @@ from ..routing import choose
 from .call import FP8_DTYPES, Call
 from .tiling import triton_shared_bytes, triton_tiling
 
-# Where "auto" prefers the Gluon kernel. Add an architecture once its kernel has run, and has not lost to Triton.
-GLUON_FIRST: tuple[str, ...] = ()
-
 
 def triton_route_unsupported(call: Call, hardware: Hardware) -> str | None:
     dtype = torch.float32 if call.q.dtype in FP8_DTYPES else call.q.dtype  # FP8 is widened, so it runs anywhere
@@ -68,6 +65,4 @@ def choose_route(backend: str, call: Call, hardware: Hardware) -> str:
         "triton": lambda call: triton_route_unsupported(call, hardware),
         "torch": lambda _: None,
     }
-    if backend == "auto" and hardware.arch not in GLUON_FIRST:
-        del routes["gluon"]
     return choose("mla_decode_fwd", backend, routes, call)

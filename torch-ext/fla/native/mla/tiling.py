@@ -45,6 +45,8 @@ def triton_tiling(call: Call, hardware: Hardware) -> Tiling:
         choices = [Tiling(16, 32, 4, 2)] if narrow else []
     elif hardware.kind == "interpreter":
         choices = [Tiling(_rows(call, 32), 64, 4, 3)]
+    elif hardware.arch == "sm90" and narrow and call.latent.element_size() == 1 and _rows(call, 32) == 16:
+        choices = [Tiling(16, 32, 4, 3, per_processor=2)]
     else:
         choices = [Tiling(_rows(call, 32), 64, 8, 3), Tiling(16, 32, 8, 3)] if narrow else [Tiling(16, 16, 8, 3)]
     for tiling in choices:
@@ -54,4 +56,5 @@ def triton_tiling(call: Call, hardware: Hardware) -> Tiling:
 
 
 def gluon_tiling(call: Call, hardware: Hardware) -> Tiling:
-    return Tiling(16, 64, 4, 2) if hardware.arch == "gfx950" else Tiling(_rows(call, 64), 64, 8, 2)
+    rows = 16 if hardware.arch == "gfx950" else _rows(call, 64)
+    return Tiling(rows, 64, 4 if rows == 16 else 8, 2)
