@@ -10,12 +10,12 @@ from torch import Tensor
 
 from . import pins
 
-# Plausible choices, not tuned ones: check a close result with --autotune.
+# From a short sweep on an H100, not a full tuning: check a close result with --autotune.
 pins.PINS["convolution and norm"] = {
-    "causal_conv1d_fwd_kernel": {"BD": 64, "num_warps": 4},
-    "causal_conv1d_bwd_kernel": {"BD": 32, "num_warps": 4},
+    "causal_conv1d_fwd_kernel": {"BD": 32, "num_warps": 4},
+    "causal_conv1d_bwd_kernel": {"BD": 64, "num_warps": 4},
     "causal_conv1d_update_kernel": {"BD": 256, "num_warps": 4},
-    "layer_norm_gated_fwd_kernel": {"BT": 16, "num_warps": 4},
+    "layer_norm_gated_fwd_kernel": {"BT": 32, "num_warps": 4},
     "layer_norm_gated_bwd_kernel": {"BT": 32, "num_warps": 4},
 }
 

@@ -113,11 +113,12 @@ def test_widths_beyond_the_kernel_run_in_torch(width):
 
 
 @on_every_route
-@pytest.mark.parametrize(("length", "width"), [(4, 4), (3, 4), (5, 2)])
-def test_updates_continue_the_convolution(backend, dtype, length, width):
+@pytest.mark.parametrize(("length", "width", "dense"), [(4, 4, True), (4, 4, False), (3, 4, True), (5, 2, False)])
+def test_updates_continue_the_convolution(backend, dtype, length, width, dense):
     steps = [1, 1, 3, 0, 6, 17]  # the last is too long for the decode kernel
     x, weight, bias, start = make(2, 140, sum(steps), width, dtype, state=length).values()
     state = sample(2, 140, length, dtype=dtype).copy_(start)
+    state = state.contiguous() if dense else state
     outputs, seen = [], start
     for step in x.split(steps, 2):
         outputs.append(fla.causal_conv1d_update(step, state, weight, bias, "silu", backend=backend))

@@ -13,7 +13,7 @@ from . import context_parallel, ops, torch_path
 
 MOST_SPAN = 9  # earlier inputs that the kernels hold in registers
 MOST_UPDATE_TOKENS = 16  # the decode kernel takes them one by one
-MOST_UPDATE_STATE = 32
+MOST_UPDATE_STATE = 16
 _ACTIVATIONS = {None: "none", "silu": "silu", "swish": "silu"}
 
 

@@ -253,19 +253,12 @@ def conv_backward_kernel(
 
 
 @triton.jit
-def _load_joined(
-    p_state: tl.tensor,
-    state_stride_l: tl.tensor,
-    p_x: tl.tensor,
-    x_stride_t: tl.tensor,
-    o_i: tl.tensor,
-    mask: tl.tensor,
-    L: tl.constexpr,
-) -> tl.tensor:
-    """Columns `o_i` of the state followed by the new inputs."""
-    b_old = tl.load(p_state + o_i * state_stride_l, mask & (o_i < L), 0)
-    b_new = tl.load(p_x + (o_i - L) * x_stride_t, mask & (o_i >= L), 0)
-    return tl.where(o_i < L, b_old.to(tl.float32), b_new.to(tl.float32))
+def _columns(b_tile: tl.tensor, o_l: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+    """A thread loads its channel's row at once, so picking a column costs nothing. Shifted loads are far slower."""
+    columns = ()
+    for j in tl.static_range(COUNT):
+        columns = columns + (tl.sum(tl.where(o_l == j, b_tile.to(tl.float32), 0.0), 1),)
+    return columns
 
 
 @triton.jit(do_not_specialize=["T"])
@@ -284,28 +277,41 @@ def conv_update_kernel(
     ACTIVATION: tl.constexpr,
     BD: tl.constexpr,
     BL: tl.constexpr,
+    DENSE_STATE: tl.constexpr,
 ) -> None:
     """Decoding: a few tokens after `state` [B, D, L], the last L inputs, which moves on in place. Any strides."""
     blocks = tl.cdiv(D, BD)
     row = (tl.program_id(0) // blocks).to(tl.int64)
-    o_d = (tl.program_id(0) % blocks * BD + tl.arange(0, BD)).to(tl.int64)
-    o_l = tl.arange(0, BL)[None, :].to(tl.int64)
+    o_d, o_l = tl.program_id(0) % blocks * BD + tl.arange(0, BD), tl.arange(0, BL)[None, :]
     m_d = o_d < D
-    m_taps, m_state = m_d[:, None] & (o_l < W), m_d[:, None] & (o_l < L)
-    p_x = x + row * x_strides[0] + o_d[:, None] * x_strides[1]
-    p_state = state + row * state_strides[0] + o_d[:, None] * state_strides[1]
-    b_weight = tl.load(weight + o_d[:, None] * W + o_l, m_taps, 0).to(tl.float32)
-    b_state = _load_joined(p_state, state_strides[2], p_x, x_strides[2], o_l + T, m_state, L)
+    m_state = m_d[:, None] & (o_l < L)
+    p_x, p_y = x + row * x_strides[0] + o_d.to(tl.int64) * x_strides[1], y + row * T * D + o_d
+    if DENSE_STATE:  # strides known at compile time make a channel's row one access
+        o_state = o_d[:, None] * L + o_l
+    else:
+        o_state = o_d[:, None].to(tl.int64) * state_strides[1] + o_l.to(tl.int64) * state_strides[2]
+    p_state = state + row * state_strides[0] + o_state
+    b_state, b_x = tl.load(p_state, m_state, 0).to(tl.float32), tl.load(p_x, m_d & (T > 0), 0)
+    taps = _columns(tl.load(weight + o_d[:, None] * W + o_l, m_d[:, None] & (o_l < W), 0), o_l, W)
+    past = _columns(b_state, o_l, L)
 
     for t in range(T):
-        b_window = _load_joined(p_state, state_strides[2], p_x, x_strides[2], o_l + (L - W + 1) + t, m_taps, L)
-        b_z = tl.sum(b_weight * b_window, 1)
+        window = past + (b_x.to(tl.float32),)
+        p_x += x_strides[2]
+        b_x = tl.load(p_x, m_d & (t + 1 < T), 0)
+        b_z = tl.zeros((BD,), tl.float32)
         if bias is not None:
-            b_z += tl.load(bias + o_d, m_d, 0).to(tl.float32)
-        tl.store(y + (row * T + t) * D + o_d, activate(b_z, ACTIVATION)[0], m_d)
+            b_z = tl.load(bias + o_d, m_d, 0).to(tl.float32)
+        for j in tl.static_range(W):
+            b_z = tl.fma(taps[j], window[L + 1 - W + j], b_z)
+        tl.store(p_y, activate(b_z, ACTIVATION)[0], m_d)
+        p_y += D
+        past = window[1:]
 
-    tl.debug_barrier()  # the thread that stores a column need not be the one that read it
-    tl.store(p_state + o_l * state_strides[2], b_state, m_state)
+    for j in tl.static_range(L):
+        b_state = tl.where(o_l == j, past[j][:, None], b_state)
+    tl.debug_barrier()  # in some layouts, the thread that stores a column is not the only one that read it
+    tl.store(p_state, b_state, m_state)
 
 
 class Tiling(NamedTuple):
@@ -315,9 +321,9 @@ class Tiling(NamedTuple):
     most_tokens: int  # in a tile
 
 
-FORWARD = Tiling(warps=2, thread_channels=4, rows=8, most_tokens=64)
-BACKWARD = Tiling(warps=2, thread_channels=4, rows=4, most_tokens=128)
-UPDATE_CHANNELS = 128
+FORWARD = Tiling(warps=2, thread_channels=4, rows=8, most_tokens=32)
+BACKWARD = Tiling(warps=2, thread_channels=4, rows=4, most_tokens=256)
+UPDATE_CHANNELS = 128  # one for each thread
 
 
 def _plan(
@@ -398,5 +404,6 @@ def update(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, activa
         ACTIVATION=activation,
         BD=UPDATE_CHANNELS,
         BL=1 << (max(length, width) - 1).bit_length(),
+        DENSE_STATE=state.stride()[1:] == (length, 1),
     )
     return y
