@@ -95,3 +95,16 @@ def test_the_tables_cover_each_token_once(seed):
         assert (rows[len(expected) :, 2] == 0).all()
         assert (rows[len(expected) :, 4] == -1).all()
     assert tables.first_segments.tolist() == [slot for slot, row in enumerate(segments) if row[4] == 0]
+
+
+@both_kinds
+def test_rounding_does_not_add_up_in_the_gradients_of_a_strong_gates_parameters(kind):
+    """They sum the gate's gradient over all tokens, while a pair of tokens counts for only the few between them."""
+    x = make(kind, 128, dtype=torch.float16, initial_state=None, use_gate_in_kernel=True)
+    x["g"] += 4
+    expected = results(exact, x, gradients=True, sources=["o"])
+    inputs = Inputs(*(x[name] for name in Inputs._fields[:7]))
+    options = Options(x["q"].shape[3] ** -0.5, l2norm=True, gate_activation=True)
+    d_o = torch.randn(x["v"].shape, generator=torch.Generator(DEVICE).manual_seed(1), device=DEVICE).bfloat16()
+    actual = backward.backward(inputs, options, HARDWARE, d_o, None)
+    assert_close({"d_dt_bias": actual.dt_bias}, {"d_dt_bias": expected["d_dt_bias"]}, 2e-3)

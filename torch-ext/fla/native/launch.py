@@ -16,25 +16,29 @@ _compiling = threading.Lock()
 _thread = threading.local()
 
 
-def _traits(args: tuple[Any, ...], traits: list[Any]) -> list[Any]:
-    """Adds all that Triton may specialise a kernel on. The commonest kinds of argument come first."""
-    for arg in args:
+def _lower(args: tuple[Any, ...], traits: list[Any]) -> list[Any]:
+    """`args` with addresses for tensors, which spares Triton a driver call for each. Adds to `traits` all that Triton
+    may specialise a kernel on. The commonest kinds of argument come first."""
+    lowered = list(args)
+    for position, arg in enumerate(args):
         kind = type(arg)
         if kind is int:
             traits += arg == 1, not arg & 15, arg >> 31
         elif kind is Tensor:
-            traits += arg.dtype, not arg.data_ptr() & 15
+            lowered[position] = address = arg.data_ptr()
+            traits += arg.dtype, not address & 15
         elif arg is None or kind is float or kind is bool:
             traits.append(kind)
         elif kind.__name__ == "constexpr":
             traits += kind, arg.value
         elif isinstance(arg, tuple):
-            _traits(arg, traits).append(tuple)
+            lowered[position] = tuple(_lower(arg, traits))
+            traits.append(tuple)
         elif isinstance(arg, Tensor):
             traits += arg.dtype, not arg.data_ptr() & 15
         else:  # a tensor descriptor
             traits += kind, arg.base.dtype, *arg.block_shape, getattr(arg, "layout", None)
-    return traits
+    return lowered
 
 
 def launch(kernel: Any, device: torch.device, grid: tuple[int, ...], *args: Any, **constants: Any) -> Compiled | None:
@@ -53,7 +57,9 @@ def launch(kernel: Any, device: torch.device, grid: tuple[int, ...], *args: Any,
         # Triton encodes TMA descriptors before it gives a new thread a context. Any call of the runtime does that.
         torch.cuda.is_current_stream_capturing()
         _thread.has_context = True
-    key = (*_traits(args, [kernel.fn, index]), *constants.items())
+    traits = [kernel.fn, index]
+    lowered = _lower(args, traits)
+    key = (*traits, *constants.items())
     known = _compiled.get(key)
     if known is None:
         with _compiling:
@@ -63,5 +69,5 @@ def launch(kernel: Any, device: torch.device, grid: tuple[int, ...], *args: Any,
     compiled, tail = known
     x, y, z = (*grid, 1, 1)[:3]
     stream = torch._C._cuda_getCurrentRawStream(index)
-    compiled.run(x, y, z, stream, compiled.function, compiled.packed_metadata, None, None, None, *args, *tail)
+    compiled.run(x, y, z, stream, compiled.function, compiled.packed_metadata, None, None, None, *lowered, *tail)
     return known

@@ -67,15 +67,14 @@ def prepare_gdn(
 
 
 @triton.jit
-def _unit_blocks(X, at, h, DTYPE: tl.constexpr, HEADS: tl.constexpr, ACT: tl.constexpr):
-    """A chunk of q or k, normalised, as a tuple of blocks of 64 channels; and its inverse norms."""
-    raw, unit, squares = (), (), tl.zeros((64, 64), tl.float32)
-    for b in tl.static_range(HEADS.BK // 64):
-        raw += (load_tile(X, at, h, 64 * b, HEADS.K, 64).to(tl.float32),)
-        squares += raw[b] * raw[b]
+def _normalise(blocks, DTYPE: tl.constexpr, ACT: tl.constexpr):
+    """A chunk of q or k, given as a tuple of blocks of channels; and its inverse norms."""
+    unit, squares = (), tl.zeros(blocks[0].shape, tl.float32)
+    for b in tl.static_range(len(blocks)):
+        squares += blocks[b].to(tl.float32) * blocks[b]
     norm = inverse_norm(tl.sum(squares, 1), ACT)
-    for b in tl.static_range(HEADS.BK // 64):
-        unit += ((raw[b] * norm[:, None]).to(DTYPE),)
+    for b in tl.static_range(len(blocks)):
+        unit += ((blocks[b] * norm[:, None]).to(DTYPE),)
     return unit, norm
 
 
@@ -98,6 +97,8 @@ def prepare_kda(
     HEADS: tl.constexpr,
     ACT: tl.constexpr,
     SOLVE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STAGES: tl.constexpr,
 ):
     """One program for each record. Each level finds the entries of A and P that the inverse's next merge needs."""
     record = tl.program_id(0)
@@ -107,31 +108,29 @@ def prepare_kda(
     DTYPE: tl.constexpr = Tiles.dtype.element_ty
     KEYS: tl.constexpr = tl.float16 if SOLVE.is_fp16() else DTYPE
     SUMS: tl.constexpr = Levels.dtype.element_ty
-    BLOCKS: tl.constexpr = HEADS.BK // 64
-    k, k_norm = _unit_blocks(K, at, hv // (HEADS.HV // HEADS.H), KEYS, HEADS, ACT)
-    q, q_norm = _unit_blocks(Q, at, hv // (HEADS.HV // HEADS.H), KEYS, HEADS, ACT)
+    BLOCKS: tl.constexpr = HEADS.BK // WIDTH
+    # Few programs fit on a processor, so each wait for memory shows: all loads come first, and all stores last.
+    k, q, raw_gates, g = (), (), (), ()
+    for b in tl.static_range(BLOCKS):
+        k += (load_tile(K, at, hv // (HEADS.HV // HEADS.H), WIDTH * b, HEADS.K, WIDTH),)
+        q += (load_tile(Q, at, hv // (HEADS.HV // HEADS.H), WIDTH * b, HEADS.K, WIDTH),)
+        raw_gates += (load_raw_gate((G, ALog, DtBias), at, hv, WIDTH * b, WIDTH, HEADS),)
     beta = load_beta(Beta, at, hv, ACT)
+    for b in tl.static_range(BLOCKS):
+        g += (activate_gate(raw_gates[b], ACT).to(SUMS),)
+    k, k_norm = _normalise(k, KEYS, ACT)
+    q, q_norm = _normalise(q, KEYS, ACT)
     if backward:
         tl.store(ws.vector(Scales, record, ws.BETA, HEADS), beta)
         tl.store(ws.vector(Scales, record, ws.K_NORM, HEADS), k_norm)
         tl.store(ws.vector(Scales, record, ws.Q_NORM, HEADS), q_norm)
 
     j, i = tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
-    o_tile = j * HEADS.BK + i
-    Tiles += record.to(tl.int64) * (3 * 64 * HEADS.BK)
-    g, kq = (), tl.zeros((64, 64), tl.float32)
+    own = tl.zeros((64, 64), tl.float32)
     for b in tl.static_range(BLOCKS):
-        gates = activate_gate(load_raw_gate((G, ALog, DtBias), at, hv, 64 * b, 64, HEADS), ACT)
-        g += (gates.to(SUMS),)
-        decay = tl.exp2(dot(levels.spans(Levels, levels.FROM_START), g[b]))
-        tl.store(ws.decay_of(Scales, record, HEADS) + 64 * b + tl.arange(0, 64), tl.exp2(tl.sum(gates, 0)))
-        tl.store(Tiles + (ws.READ_KEYS * 64 * HEADS.BK + 64 * b) + o_tile, k[b] * decay)
-        tl.store(Tiles + (ws.READ_QUERIES * 64 * HEADS.BK + 64 * b) + o_tile, q[b] * decay * scale)
-        kq = dot(k[b], q[b].T, kq)
-
-    p = tl.where(i == j, kq, 0.0).to(SOLVE)
-    inverse = (i == j).to(SOLVE)
-    for level in tl.range(levels.LEVELS, num_stages=2):
+        own = dot(k[b], q[b].T, own)
+    p, inverse, beta = tl.where(i == j, own, 0.0).to(SOLVE), (i == j).to(SOLVE), beta.to(SOLVE)[:, None]
+    for level in tl.range(levels.LEVELS, num_stages=STAGES):
         spans = levels.spans(Levels, level)
         kk, kq = tl.zeros((64, 64), tl.float32), tl.zeros((64, 64), tl.float32)
         for b in tl.static_range(BLOCKS):
@@ -140,14 +139,24 @@ def prepare_kda(
             kk, kq = dot(k_decayed, k_decayed.T, kk), dot(k_decayed, q_decayed.T, kq)
         m_level = levels.pairs(Levels, level, False).to(SOLVE)
         p += kq.to(SOLVE) * m_level
-        inverse = _merge(inverse, kk.to(SOLVE) * m_level * (-beta).to(SOLVE)[:, None])
+        inverse = _merge(inverse, kk.to(SOLVE) * m_level * -beta)
 
-    ws.store_triangle(Triangles, record, ws.MIXER, dot(inverse, p * beta.to(SOLVE)[:, None]) * scale)
+    to_end, from_start = levels.spans(Levels, levels.TO_END), levels.spans(Levels, levels.FROM_START)
+    mixer, writers = (dot(inverse, p * beta) * scale).to(DTYPE), ()
+    for b in tl.static_range(BLOCKS):
+        writers += (dot(inverse, k[b] * tl.exp2(dot(to_end, g[b])).to(SOLVE) * beta).to(DTYPE),)
+    ws.store_triangle(Triangles, record, ws.MIXER, mixer)
     if backward:
         ws.store_triangle(Triangles, record, ws.INVERSE, inverse)
+    o_key = tl.arange(0, WIDTH)
+    p_tile = Tiles + record.to(tl.int64) * (3 * 64 * HEADS.BK) + (j * HEADS.BK + o_key[None, :])
     for b in tl.static_range(BLOCKS):
-        k_decayed = k[b] * tl.exp2(dot(levels.spans(Levels, levels.TO_END), g[b])).to(SOLVE) * beta.to(SOLVE)[:, None]
-        tl.store(Tiles + (ws.WRITE_KEYS * 64 * HEADS.BK + 64 * b) + o_tile, dot(inverse, k_decayed))
+        tl.store(p_tile + (ws.WRITE_KEYS * 64 * HEADS.BK + WIDTH * b), writers[b])
+    for b in tl.static_range(BLOCKS):
+        decay = tl.exp2(dot(from_start, g[b]))
+        tl.store(ws.decay_of(Scales, record, HEADS) + WIDTH * b + o_key, tl.sum(tl.where(j == 63, decay, 0.0), 0))
+        tl.store(p_tile + (ws.READ_KEYS * 64 * HEADS.BK + WIDTH * b), k[b] * decay)
+        tl.store(p_tile + (ws.READ_QUERIES * 64 * HEADS.BK + WIDTH * b), q[b] * decay * scale)
 
 
 def prepare(x: Inputs, scale: float, plan: Plan, tables: Tables) -> ws.Workspace:
@@ -162,6 +171,9 @@ def prepare(x: Inputs, scale: float, plan: Plan, tables: Tables) -> ws.Workspace
         launch(prepare_gdn_in_a_warp, device, (plan.chunks * heads.H,), *args, **constants, num_warps=1)
     else:
         kernel = prepare_kda if heads.per_channel else prepare_gdn
+        if heads.per_channel:
+            roomy = narrow and plan.hardware.capability == 90
+            constants.update(WIDTH=min(heads.BK, 128) if roomy else 64, STAGES=3 if roomy else 1)
         launch(
             kernel, device, (plan.chunks * heads.HV,), *args, **constants, SOLVE=tl.float16 if narrow else tl.float32
         )

@@ -34,7 +34,7 @@ WRITE_KEYS = tl.constexpr(2)
 INVERSE = tl.constexpr(0)
 MIXER = tl.constexpr(1)
 
-_GRAIN = tl.constexpr(8)  # a triangle's row starts at a multiple of this column: one 16-byte access
+_GRAIN = tl.constexpr(16)  # a triangle's row starts at a multiple of this column: one 32-byte sector
 _TRIANGLE = tl.constexpr(32 * (64 + _GRAIN.value))
 
 
