@@ -159,29 +159,8 @@ def _gdn_head(
 
 
 @triton.jit
-def _in_range(x):
-    """`x` divided by a size that brings it well inside float16's range, and that size."""
-    size = tl.maximum(tl.max(tl.abs(x)), 1e-30) / 64
-    return x * (1 / size), size
-
-
-@triton.jit
-def _mirrored(pairs, DTYPE: tl.constexpr):
-    """The entries below the diagonal, on both sides of it; and their size."""
-    pairs, size = _in_range(tl.where(tl.arange(0, 64)[:, None] > tl.arange(0, 64)[None, :], pairs, 0.0))
-    return pairs.to(DTYPE) + pairs.to(DTYPE).T, size
-
-
-@triton.jit
-def _normalised(x, norm, DTYPE: tl.constexpr, ACT: tl.constexpr):
-    x, size = x * norm[:, None], 1.0
-    if not ACT.l2norm:
-        x, size = _in_range(x)
-    return x.to(DTYPE), size
-
-
-@triton.jit
 def _kda_head(
+    Summing,
     Levels,
     Q,
     K,
@@ -197,69 +176,55 @@ def _kda_head(
     KB: tl.constexpr,
     STAGES: tl.constexpr,
 ):
-    """Returns beta's gradient. It follows `prepare_kda` through the levels. At each, a token reads in all its pairs or
-    writes in all, so one product with a mirrored matrix serves both roles.
+    """Returns beta's gradient. It follows `prepare_kda` through the levels. At each, a key reads in all
+    its pairs or writes in all, so one product with dA and its mirror image serves both roles.
 
-    A pair's share of the gates' gradient is added at its reader and taken off at its writer. Both are made of the same
-    rounded operands, so they cancel: a remainder would reach every earlier gate, and add up in dt_bias's gradient.
-    16-bit operands are scaled into float16, the type of the table and the decays.
-    """
+    Summing and Levels are the same table, in the gates' type and in the keys'."""
     at, hv, record = head
-    DTYPE: tl.constexpr = Levels.dtype.element_ty
+    DTYPE: tl.constexpr = K[0].dtype.element_ty
     h, i, j = hv // (HEADS.HV // HEADS.H), tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
     beta = tl.load(ws.vector(Scales, record, ws.BETA, HEADS))
     k_norm = tl.load(ws.vector(Scales, record, ws.K_NORM, HEADS))
-    q_norm = tl.load(ws.vector(Scales, record, ws.Q_NORM, HEADS))
+    q_norm = tl.load(ws.vector(Scales, record, ws.Q_NORM, HEADS)) * scale
     dp, da = _through_pairs(Scanned, head, BV, STAGES, HEADS)
-    own = tl.sum(tl.where(i == j, dp, 0.0), 1)[:, None] * scale
-    dp, dp_size = _mirrored(dp, DTYPE)
-    da, da_size = _mirrored(da, DTYPE)
+    dp *= q_norm[:, None] * k_norm[None, :]
+    da *= -k_norm[:, None] * k_norm[None, :]
+    own = tl.sum(tl.where(i == j, dp, 0.0), 1)
+    dp_reader, dp_writer = (dp * beta[None, :]).to(DTYPE), dp.to(DTYPE).T
+    da = tl.where(i > j, (da * beta[None, :]).to(DTYPE), da.to(DTYPE).T)
 
     dbeta = tl.zeros_like(beta)
-    for column in tl.range(0, HEADS.K, KB, disable_licm=True):
+    for column in range(0, HEADS.K, KB):
         dq, dk, dk_write, d_decay = _through_states(Scanned, head, column, BV, KB, STAGES, HEADS)
-        raw_gate = load_raw_gate(Gates, at, hv, column, KB, HEADS)
+        g = activate_gate(load_raw_gate(Gates, at, hv, column, KB, HEADS), ACT).to(Summing.dtype.element_ty)
         q, k = load_tile(Q, at, h, column, HEADS.K, KB), load_tile(K, at, h, column, HEADS.K, KB)
-        from_start, to_end = levels.spans(Levels, levels.FROM_START), levels.spans(Levels, levels.TO_END)
+        decays = tl.exp2(dot(levels.spans(Summing, levels.FROM_START), g))
+        dq *= decays * q_norm[:, None]
+        dk *= decays * -k_norm[:, None]
         d_decay *= tl.load(ws.decay_of(Scales, record, HEADS) + column + tl.arange(0, KB))
-        g = activate_gate(raw_gate, ACT).to(DTYPE)
-        q, q_size = _normalised(q, q_norm, DTYPE, ACT)
-        k, k_size = _normalised(k, k_norm, DTYPE, ACT)
-        decays = tl.exp2(dot(from_start, g))
-        dq *= decays * scale
-        dk *= -decays
-        dk_write *= tl.exp2(dot(to_end, g))
-        queries, keys = q.to(tl.float32) * q_size, k.to(tl.float32) * k_size
-        by_writing = keys * dk_write * beta[:, None]
-        from_here = (
-            tl.where(i == tl.minimum(at[2], 64) - 1, (d_decay + tl.sum(by_writing, 0))[None, :], 0.0) - by_writing
-        )
-        from_here += queries * dq + keys * dk
-        dk_write += own * queries
-        dbeta += tl.sum(keys * dk_write, 1)
-        dq += own * beta[:, None] * keys
+        dg = tl.broadcast_to(d_decay[None, :], dq.shape)
+        dg = dot(levels.spans(Levels, levels.FROM_START).T, (q * dq + k * dk).to(DTYPE), dg)
+        dk_write *= tl.exp2(dot(levels.spans(Summing, levels.TO_END), g)) * k_norm[:, None]
+        dg = dot(levels.spans(Levels, levels.TO_END).T, (k * dk_write * beta[:, None]).to(DTYPE), dg)
+        dk_write += own[:, None] * q
+        dbeta += tl.sum(k * dk_write, 1)
+        dq += (own * beta)[:, None] * k
         dk += dk_write * beta[:, None]
-        p_size, a_size = dp_size * scale, -da_size * k_size
-        for level in tl.range(levels.LEVELS, num_stages=STAGES + 1, disable_licm=True):
-            reads = ((i >> level) & 1).to(tl.float32)
-            writes, sign, m_level = (1 - reads) * beta[:, None], 2 * reads - 1, levels.pairs(Levels, level, True)
-            to_anchor = tl.exp2(dot(levels.spans(Levels, level), g)).to(DTYPE)
-            decayed = (q * reads.to(DTYPE) + k * writes.to(DTYPE)) * to_anchor
-            through = dot(dp * m_level, decayed)
-            from_here += through * decayed * (sign * (p_size * q_size * k_size))
-            through *= to_anchor
-            dq += through * (reads * (p_size * k_size))
-            dk += through * (writes * (p_size * q_size))
-            by_beta = tl.sum(through * k, 1) * (p_size * q_size)
-            decayed = k * (reads + writes).to(DTYPE) * to_anchor
-            through = dot(da * m_level, decayed)
-            from_here += through * decayed * (sign * (a_size * k_size))
-            through *= to_anchor
-            dk += through * ((reads + writes) * a_size)
-            dbeta += (by_beta + tl.sum(through * k, 1) * a_size) * (1 - (tl.arange(0, 64) >> level) % 2) * k_size
-        _add_to_group(Out[0], head, column, dq * q_norm[:, None], HEADS)
-        _add_to_group(Out[1], head, column, dk * k_norm[:, None], HEADS)
-        dg = dot(levels.spans(Levels, levels.FROM_START).T.to(tl.float32), from_here)
+        for level in tl.range(levels.LEVELS, num_stages=STAGES, disable_licm=True):
+            reads = (tl.arange(0, 64) >> level) & 1 == 1
+            weight = tl.where(reads, 1.0, beta)[:, None]
+            m_reader, m_writer = levels.pairs(Levels, level, True), levels.pairs(Levels, level, False)
+            decays = tl.exp2(dot(levels.spans(Summing, level), g))
+            q_decayed, k_decayed = (q * decays).to(DTYPE), (k * decays).to(DTYPE)
+            to_q = dot(dp_reader * m_reader, k_decayed) * decays
+            to_k = dot(da * (m_reader + m_writer), k_decayed, dot(dp_writer * m_writer, q_decayed)) * decays
+            dq += to_q
+            dk += to_k * weight
+            by_key = k * to_k
+            dbeta += tl.where(reads, 0.0, tl.sum(by_key, 1))
+            dg = dot(levels.spans(Levels, level).T, (q * to_q + by_key * weight).to(DTYPE), dg)
+        _add_to_group(Out[0], head, column, dq, HEADS)
+        _add_to_group(Out[1], head, column, dk, HEADS)
         _store_gate_gradient(Gates, Out[2], Out[3], head, column, dg, HEADS, ACT)
     return dbeta
 
@@ -288,6 +253,7 @@ def gradients(
     DtBias,
     Beta,
     Scales,
+    Summing,
     Levels,
     QSum,
     KSum,
@@ -316,7 +282,9 @@ def gradients(
         hv = h * GROUP + member
         head = at, hv, tl.program_id(0) * GROUP + member
         if HEADS.per_channel:
-            dbeta = _kda_head(Levels, Q, K, gates, scanned, Scales, out, head, scale, HEADS, ACT, BV, KB, STAGES)
+            dbeta = _kda_head(
+                Summing, Levels, Q, K, gates, scanned, Scales, out, head, scale, HEADS, ACT, BV, KB, STAGES
+            )
         else:
             dbeta = _gdn_head(Q, K, gates, scanned, Scales, out, head, scale, HEADS, ACT, BV, KB, STAGES)
         if ACT.beta_sigmoid != 0:
@@ -331,7 +299,7 @@ def gradients(
 def input_gradients(call: Prepared, scale: float, scanned: Scanned) -> Inputs:
     """All but the initial state's. Those of A_log and dt_bias are float32, and None without the gate's activation."""
     x, plan, heads = call.x, call.plan, call.plan.heads
-    tiling = plan.gradient_tiling()
+    tiling, summing = plan.gradient_tiling(), call.work.levels
     keys = 32 if heads.per_channel else 64  # channels at a time; more would spill
     dq, dk, dg, dbeta = (tensor.new_empty(tensor.shape) for tensor in (x.q, x.k, x.g, x.beta))
     running = dq, dk
@@ -356,7 +324,8 @@ def input_gradients(call: Prepared, scale: float, scanned: Scanned) -> Inputs:
         x.dt_bias,
         strided(x.beta),
         call.work.scales,
-        call.work.levels,
+        summing,
+        summing if summing is None or summing.dtype == plan.dtype else levels.make_table(dq, plan.dtype),
         *map(strided, (*running, dg)),
         sums,
         *map(strided, (dq, dk, dbeta)),

@@ -17,8 +17,8 @@ from ...launch import launch
 LEVELS = tl.constexpr(6)
 FROM_START = tl.constexpr(6)  # as a level: the anchor is the chunk's start
 TO_END = tl.constexpr(7)
-_UPPER_PAIRS = tl.constexpr(8)
-_ALL_PAIRS = tl.constexpr(14)
+_EARLIER_ROW = tl.constexpr(8)
+_LATER_ROW = tl.constexpr(14)
 _PLANES = 20
 
 
@@ -35,11 +35,11 @@ def _plane(Table, plane):
 @triton.jit
 def fill_levels(Table):
     plane, row, column = tl.program_id(0), tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
-    if plane < _UPPER_PAIRS:
+    if plane < _EARLIER_ROW:
         anchor = tl.where(plane < LEVELS, (row >> plane | 1) << plane, tl.where(plane == TO_END, 64, 0))
         ones = (column > row) != (column >= anchor)
     else:
-        ones = pairs_at(row, column, (plane - _UPPER_PAIRS) % LEVELS) & ((row < column) | (plane >= _ALL_PAIRS))
+        ones = pairs_at(row, column, (plane - _EARLIER_ROW) % LEVELS) & ((row < column) == (plane < _LATER_ROW))
     tl.store(_plane(Table, plane), tl.where(ones, 1.0, 0.0))
 
 
@@ -50,9 +50,9 @@ def spans(Table, level):
 
 
 @triton.jit
-def pairs(Table, level, MIRRORED: tl.constexpr):
-    """[64, 64]: 1 for the tokens that part at `level`, above the diagonal or on both sides."""
-    return tl.load(_plane(Table, (_ALL_PAIRS if MIRRORED else _UPPER_PAIRS) + level))
+def pairs(Table, level, LATER_ROW: tl.constexpr):
+    """[64, 64]: 1 for the tokens that part at `level`, below the diagonal or above it."""
+    return tl.load(_plane(Table, (_LATER_ROW if LATER_ROW else _EARLIER_ROW) + level))
 
 
 def make_table(like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
