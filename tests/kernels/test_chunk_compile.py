@@ -4,7 +4,7 @@ import pytest
 import torch
 from fla_bundle.native.delta_rule.call import Inputs, Options
 from fla_bundle.native.delta_rule.chunk import backward, forward, support
-from support.targets import TARGETS, compile_elsewhere
+from support.targets import TARGETS, compile_elsewhere, unset_registers
 
 MATRIX_INSTRUCTION = {
     "sm80": "mma.sync",
@@ -67,9 +67,9 @@ def test_compiles_with_the_newest_triton(arch, kda):
 
 @pytest.mark.parametrize(
     ("arch", "kda", "dtype", "K"),
-    [("sm90", True, "float16", 256), ("sm120", False, "float32", 64)],
+    [("sm90", True, "float16", 256), ("sm90", True, "float32", 64)],
 )
-def test_the_largest_supported_keys_fit(arch, kda, dtype, K):
+def test_other_dtypes_and_key_sizes_fit(arch, kda, dtype, K):
     check(arch, compile_elsewhere(arch, launches, kda, dtype, K, 64, 128, False))
 
 
@@ -80,3 +80,10 @@ def test_a_new_length_compiles_nothing():
     later = compile_elsewhere("sm90", launches, *shape, [3, 1, 16, 64, 65, 4096, 100_001], False)
     assert [kernel.name for kernel in later] == [kernel.name for kernel in first]
     assert "summarise" in {kernel.name for kernel in first}
+
+
+def test_a_register_that_was_never_written_is_noticed():
+    written = "/*0010*/ UMOV UR31, URZ ;\n/*0020*/ ULDC.64 UR8, c[0x0][0x208] ;\n"
+    used = "/*0030*/ UIADD3.X UR11, UR31, -0x7fffffe0, URZ, UP0, !UPT ;\n/*0040*/ UIADD3.X UR5, UR9, URZ, URZ, UP0, !UPT ;\n"
+    assert unset_registers(used) == {9, 31}
+    assert unset_registers(written + used) == set()

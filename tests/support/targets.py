@@ -52,6 +52,21 @@ def hardware_of(arch):
     return Hardware("cuda" if arch.startswith("sm") else "rocm", arch, processors, shared * 1024, version)
 
 
+def unset_registers(sass):
+    """The uniform registers that go into a sum before any instruction above has written them.
+
+    The ptxas 12.8 in Triton 3.6 has built a matrix descriptor that way, for float32 products 32 columns wide. The kernel
+    then gives wrong results or faults, and neither the interpreter nor the PTX shows it.
+    """
+    written, unset = set(), set()
+    for operation, target, sources in re.findall(r"\*/\s+(?:@\S+ )?([A-Z][\w.]*) (?:U?PT?\d?, )?UR(\d+)(.*?);", sass):
+        if operation == "UIADD3.X":
+            unset |= set(map(int, re.findall(r"UR(\d+)", sources))) - written
+        wide = ".64" in operation or ".WIDE" in operation
+        written |= set(range(int(target), int(target) + (4 if ".128" in operation else 2 if wide else 1)))
+    return unset
+
+
 def _summary(kernel):
     import triton
 
@@ -63,6 +78,9 @@ def _summary(kernel):
         with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
             Path(cubin.name).write_bytes(kernel.asm["cubin"])
             usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+            if "wgmma" in assembly:
+                sass = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", cubin.name], text=True)
+                assert not unset_registers(sass), f"{kernel.name} is miscompiled"
     registers, spilled = (int(re.search(pattern, usage)[1]) for pattern in patterns)
     columns = getattr(kernel.metadata, "tmem_size", None) or 0
     return Compiled(kernel.name, kernel.metadata.shared, registers, spilled, assembly, columns)

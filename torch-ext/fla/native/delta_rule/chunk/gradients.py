@@ -300,7 +300,10 @@ def input_gradients(call: Prepared, scale: float, scanned: Scanned) -> Inputs:
     """All but the initial state's. Those of A_log and dt_bias are float32, and None without the gate's activation."""
     x, plan, heads = call.x, call.plan, call.plan.heads
     tiling, summing = plan.gradient_tiling(), call.work.levels
-    keys = 32 if heads.per_channel else 64  # channels at a time; more would spill
+    # Key channels at a time. KDA spills with more than 32, but for Hopper Triton 3.6's ptxas has miscompiled float32
+    # products of that width.
+    narrow = heads.per_channel and not (plan.dtype == torch.float32 and plan.hardware.capability == 90)
+    keys = 32 if narrow else 64
     dq, dk, dg, dbeta = (tensor.new_empty(tensor.shape) for tensor in (x.q, x.k, x.g, x.beta))
     running = dq, dk
     if heads.HV > 4 * heads.H and plan.dtype != torch.float32:  # too many roundings for 16 bits
