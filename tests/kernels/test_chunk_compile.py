@@ -67,7 +67,7 @@ def test_compiles_with_the_newest_triton(arch, kda):
 
 @pytest.mark.parametrize(
     ("arch", "kda", "dtype", "K"),
-    [("sm90", True, "float16", 256), ("sm90", True, "float32", 64)],
+    [("sm90", True, "float16", 256), ("sm90", True, "float32", 64), ("sm120", False, "float32", 64)],
 )
 def test_other_dtypes_and_key_sizes_fit(arch, kda, dtype, K):
     check(arch, compile_elsewhere(arch, launches, kda, dtype, K, 64, 128, False))
@@ -84,6 +84,7 @@ def test_a_new_length_compiles_nothing():
 
 def test_a_register_that_was_never_written_is_noticed():
     written = "/*0010*/ UMOV UR31, URZ ;\n/*0020*/ ULDC.64 UR8, c[0x0][0x208] ;\n"
-    used = "/*0030*/ UIADD3.X UR11, UR31, -0x7fffffe0, URZ, UP0, !UPT ;\n/*0040*/ UIADD3.X UR5, UR9, URZ, URZ, UP0, !UPT ;\n"
+    used = "/*0030*/ UIADD3.X UR11, UR31, -0x7fffffe0, URZ, UP0, !UPT ;\n"
+    used += "/*0040*/ UIADD3.X UR5, UR9, URZ, URZ, UP0, !UPT ;\n"
     assert unset_registers(used) == {9, 31}
     assert unset_registers(written + used) == set()

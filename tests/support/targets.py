@@ -55,8 +55,8 @@ def hardware_of(arch):
 def unset_registers(sass):
     """The uniform registers that go into a sum before any instruction above has written them.
 
-    The ptxas 12.8 in Triton 3.6 has built a matrix descriptor that way, for float32 products 32 columns wide. The kernel
-    then gives wrong results or faults, and neither the interpreter nor the PTX shows it.
+    The ptxas 12.8 in Triton 3.6 has built a matrix descriptor that way, for float32 products 32 columns wide. The
+    kernel then gives wrong results or faults, and neither the interpreter nor the PTX shows it.
     """
     written, unset = set(), set()
     for operation, target, sources in re.findall(r"\*/\s+(?:@\S+ )?([A-Z][\w.]*) (?:U?PT?\d?, )?UR(\d+)(.*?);", sass):
