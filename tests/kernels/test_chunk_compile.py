@@ -4,7 +4,7 @@ import pytest
 import torch
 from fla_bundle.native.delta_rule.call import Inputs, Options
 from fla_bundle.native.delta_rule.chunk import backward, forward, support
-from support.targets import TARGETS, compile_elsewhere, unset_registers
+from support.targets import TARGETS, compile_elsewhere, hardware_of, unset_registers
 
 MATRIX_INSTRUCTION = {
     "sm80": "mma.sync",
@@ -71,6 +71,19 @@ def test_compiles_with_the_newest_triton(arch, kda):
 )
 def test_other_dtypes_and_key_sizes_fit(arch, kda, dtype, K):
     check(arch, compile_elsewhere(arch, launches, kda, dtype, K, 64, 128, False))
+
+
+@pytest.mark.parametrize(
+    ("arch", "dtype", "K", "reason"),
+    [
+        ("sm100", torch.float32, 128, "tensor memory"),
+        ("sm100", torch.bfloat16, 256, "at most 128"),
+        ("sm90", torch.float32, 256, "at most 128"),
+    ],
+)
+def test_what_would_not_fit_is_refused(arch, dtype, K, reason):
+    like = torch.empty(1, 64, 1, K, dtype=dtype, device="meta")
+    assert reason in support.unsupported(Inputs(*[like] * 5), Options(1.0), hardware_of(arch))
 
 
 def test_a_new_length_compiles_nothing():

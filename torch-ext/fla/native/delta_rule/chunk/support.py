@@ -11,6 +11,8 @@ def unsupported(x: Inputs, options: Options, hardware: Hardware) -> str | None:
         return reason
     if options.return_intermediate_states and options.chunk_size != 64:
         return f"returns intermediate states only for chunk_size 64, got {options.chunk_size}"
+    if x.q.dtype == torch.float32 and 100 <= hardware.capability < 120:
+        return f"needs bfloat16 or float16 on {hardware.arch}, whose tensor memory cannot hold the float32 products"
     most_keys = _most_key_channels(x.q.dtype, hardware)
     if x.q.shape[3] > most_keys:
         return f"needs a key size of at most {most_keys} for {x.q.dtype} on this device, got {x.q.shape[3]}"
