@@ -6,7 +6,7 @@ from torch import Tensor
 from ...hardware import Hardware
 from ..call import Inputs, Options
 from . import split
-from .gradients import Scanned, input_gradients
+from .gradients.kernel import Scanned, input_gradients
 from .pieces import clear_padding
 from .plan import CHUNK
 from .scan import channels_last, prepare_call, run_scan

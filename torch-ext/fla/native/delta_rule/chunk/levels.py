@@ -17,9 +17,10 @@ from ...launch import launch
 LEVELS = tl.constexpr(6)
 FROM_START = tl.constexpr(6)  # as a level: the anchor is the chunk's start
 TO_END = tl.constexpr(7)
-_EARLIER_ROW = tl.constexpr(8)
-_LATER_ROW = tl.constexpr(14)
-_PLANES = 20
+# In bfloat16 and float32, factors up to this power of 2 and down to its inverse leave half the exponents to the data.
+WIDE_RANGE = tl.constexpr(64.0)
+_PAIRS = tl.constexpr(8)
+_PLANES = 14
 
 
 @triton.jit
@@ -35,11 +36,11 @@ def _plane(Table, plane):
 @triton.jit
 def fill_levels(Table):
     plane, row, column = tl.program_id(0), tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
-    if plane < _EARLIER_ROW:
+    if plane < _PAIRS:
         anchor = tl.where(plane < LEVELS, (row >> plane | 1) << plane, tl.where(plane == TO_END, 64, 0))
         ones = (column > row) != (column >= anchor)
     else:
-        ones = pairs_at(row, column, (plane - _EARLIER_ROW) % LEVELS) & ((row < column) == (plane < _LATER_ROW))
+        ones = pairs_at(row, column, plane - _PAIRS) & (row < column)
     tl.store(_plane(Table, plane), tl.where(ones, 1.0, 0.0))
 
 
@@ -50,9 +51,9 @@ def spans(Table, level):
 
 
 @triton.jit
-def pairs(Table, level, LATER_ROW: tl.constexpr):
-    """[64, 64]: 1 for the tokens that part at `level`, below the diagonal or above it."""
-    return tl.load(_plane(Table, (_LATER_ROW if LATER_ROW else _EARLIER_ROW) + level))
+def pairs(Table, level):
+    """[64, 64]: 1 above the diagonal for the tokens that part at `level`."""
+    return tl.load(_plane(Table, _PAIRS + level))
 
 
 def make_table(like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

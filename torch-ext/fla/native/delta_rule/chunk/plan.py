@@ -79,8 +79,13 @@ class Plan(NamedTuple):
     def summary_tiling(self, token_tiles: int) -> Tiling:
         return self._replace(crowded=False).scan_tiling(token_tiles, False)
 
-    def gradient_tiling(self) -> Tiling:
-        return Tiling(64, 2, 4) if self.dtype.itemsize == 2 else Tiling(32, 1, 4)
+    def gradient_blocks(self) -> tuple[int, int]:
+        """How many value channels and key channels the gradients' products take at a time."""
+        heads, narrow = self.heads, self.dtype.itemsize == 2
+        roomy = narrow and self.hardware.shared_bytes >= 128 * 1024
+        values = 32 if not roomy else 128 if heads.VP == 128 else 64
+        # KDA spills with more than 32 keys, but for Hopper Triton 3.6's ptxas has miscompiled such float32 products.
+        return values, 32 if heads.per_channel and (narrow or self.hardware.capability != 90) else 64
 
 
 @functools.lru_cache(maxsize=256)

@@ -137,7 +137,7 @@ def prepare_kda(
             to_anchor = tl.exp2(dot(spans, g[b])).to(SOLVE)
             k_decayed, q_decayed = (k[b] * to_anchor).to(KEYS), (q[b] * to_anchor).to(KEYS)
             kk, kq = dot(k_decayed, k_decayed.T, kk), dot(k_decayed, q_decayed.T, kq)
-        m_level = levels.pairs(Levels, level, False).to(SOLVE)
+        m_level = levels.pairs(Levels, level).to(SOLVE)
         p += kq.to(SOLVE) * m_level
         inverse = _merge(inverse, kk.to(SOLVE) * m_level * -beta)
 

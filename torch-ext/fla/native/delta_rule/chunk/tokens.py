@@ -62,8 +62,9 @@ def first_row(X, at, head):
 
 @triton.jit
 def _tile(X, at, head, column, SIZE: tl.constexpr, WIDTH: tl.constexpr):
-    o_token, o_channel = tl.arange(0, 64)[:, None], column + tl.arange(0, WIDTH)[None, :]
-    return first_row(X, at, head) + (o_token * X[3] + o_channel), (o_token < at[2]) & (o_channel < SIZE)
+    o_token, o_channel = tl.arange(0, 64)[:, None], tl.arange(0, WIDTH)[None, :]
+    p_tile = first_row(X, at, head) + column + (o_token * X[3] + o_channel)
+    return p_tile, (o_token < at[2]) & (column + o_channel < SIZE)
 
 
 @triton.jit

@@ -1,0 +1,71 @@
+"""GDN's gradients for one chunk of one value head. The decay and the norms scale the pairs, so q and k stay raw."""
+
+import triton
+import triton.language as tl
+
+from .. import workspace as ws
+from ..steps import dot
+from ..tokens import load_tile
+from .shared import add_to_group, store_gate_gradient, through_pairs, through_states, value_rows
+
+
+@triton.jit
+def _frexp(x):
+    """x as a number of size 1 to 2, times a power of two or zero."""
+    bits = x.to(tl.uint32, bitcast=True)
+    fraction, power = bits & 0x807FFFFF | 0x3F800000, bits & 0x7F800000
+    return fraction.to(tl.float32, bitcast=True), power.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def gdn_head(
+    Q,
+    K,
+    Gates,
+    Scanned,
+    Scales,
+    Out,
+    head,
+    scale,
+    HEADS: tl.constexpr,
+    ACT: tl.constexpr,
+    BV: tl.constexpr,
+    KB: tl.constexpr,
+):
+    """Returns beta's gradient."""
+    at, hv, record = head
+    h, i, j = hv // (HEADS.HV // HEADS.H), tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
+    DTYPE: tl.constexpr = K[0].dtype.element_ty
+    beta = tl.load(ws.vector(Scales, record, ws.BETA, HEADS))
+    gate = tl.load(ws.vector(Scales, record, ws.GATE, HEADS))
+    k_norm = tl.load(ws.vector(Scales, record, ws.K_NORM, HEADS))
+    q_norm = tl.load(ws.vector(Scales, record, ws.Q_NORM, HEADS)) * scale
+    total = tl.sum(tl.where(tl.arange(0, 64) == 63, gate, 0.0))
+    held = value_rows(Scanned, head, 0, BV, HEADS)
+    dp, da = through_pairs(Scanned, head, held, HEADS)
+    fraction, power = _frexp(beta)
+    decay = tl.exp2(tl.where(i >= j, gate[:, None] - gate[None, :], float("-inf"))) * (k_norm * fraction)[None, :]
+    dp = (dp * decay * q_norm[:, None]).to(DTYPE)
+    da = (da * decay * -k_norm[:, None]).to(DTYPE) * (i != j).to(DTYPE)
+    dp_reader, da_reader = dp * power.to(DTYPE)[None, :], da * power.to(DTYPE)[None, :]
+
+    by_reading, by_state, by_writing = tl.zeros_like(gate), tl.zeros_like(gate), tl.zeros_like(gate)
+    by_decay = tl.zeros((KB,), tl.float32)
+    for column in tl.range(0, HEADS.K, KB, disable_licm=True):
+        q, k = load_tile(Q, at, h, column, HEADS.K, KB), load_tile(K, at, h, column, HEADS.K, KB)
+        dq, dk, dk_write, d_decay = through_states(Scanned, head, held, column, KB, HEADS)
+        by_decay += d_decay
+        dq = dot(dp_reader, k, dq * (tl.exp2(gate) * q_norm)[:, None])
+        by_reading += tl.sum(q * dq, 1)
+        add_to_group(Out[0], head, column, dq, HEADS)
+        dk = dot(da_reader, k, dk * (tl.exp2(gate) * -k_norm)[:, None])
+        by_reading += tl.sum(k * dk, 1)
+        dk_write *= (tl.exp2(total - gate) * k_norm * fraction)[:, None]
+        by_state += tl.sum(k * dk_write, 1)
+        dk_write = dot(da.T, k, dot(dp.T, q, dk_write))
+        by_writing += tl.sum(k * dk_write, 1)
+        add_to_group(Out[1], head, column, dk + dk_write * power[:, None], HEADS)
+    to_all = tl.sum(by_decay) * tl.exp2(total) + tl.sum(by_state * power)
+    dg = tl.cumsum(by_reading - by_writing * power, reverse=True) + to_all
+    store_gate_gradient(Gates, Out, head, 0, dg, HEADS, ACT)
+    return by_writing / fraction
