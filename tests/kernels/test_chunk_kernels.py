@@ -1,14 +1,30 @@
 """What the public functions' tests cannot reach in the chunked kernels, or cannot reach without a GPU."""
 
+import math
 import random
 from itertools import accumulate, pairwise
+from unittest import mock
 
 import pytest
 import torch
+import triton.language as tl
 from fla_bundle.native.delta_rule.call import Inputs, Options
-from fla_bundle.native.delta_rule.chunk import backward, forward, pieces, plan
+from fla_bundle.native.delta_rule.chunk import backward, forward, pieces, plan, scan, steps
 from fla_bundle.native.hardware import Hardware, describe
-from support.delta_rule import DEVICE, GPU, among_nans, assert_close, both_kinds, exact, make, results
+from support.bfloat16 import bfloat16_arithmetic  # noqa: F401
+from support.delta_rule import (
+    CHUNK,
+    DEVICE,
+    GPU,
+    among_nans,
+    assert_close,
+    assert_same_bits,
+    both_kinds,
+    exact,
+    make,
+    on,
+    results,
+)
 
 HARDWARE = describe(torch.empty(0, device=DEVICE).device)
 
@@ -20,7 +36,7 @@ class Direct(torch.autograd.Function):
     def forward(ctx, *tensors):
         ctx.x = Inputs(*tensors[:5], initial_state=tensors[5], cu_seqlens=tensors[6])
         ctx.options = Options(ctx.x.q.shape[3] ** -0.5, l2norm=True, output_final_state=True)
-        return forward.forward(ctx.x, ctx.options, HARDWARE)[:2]
+        return forward.forward(ctx.x, ctx.options, HARDWARE)[0][:2]
 
     @staticmethod
     def backward(ctx, d_o, d_final):
@@ -37,6 +53,47 @@ def test_float16_with_many_value_heads_to_a_key_head(kind):
     """16 bits take the one-warp preparation, and a large group sums its gradients in a wider buffer."""
     x = make(kind, 70, heads=(1, 5), sizes=(96, 32), dtype=torch.float16)
     assert_close(results(direct, x, gradients=True), results(exact, x, gradients=True), 2e-3)
+
+
+@pytest.mark.usefixtures("bfloat16_arithmetic")
+@pytest.mark.parametrize(
+    ("kind", "gate"), [("gdn", 0.001), ("gdn", 1), *[("kda", size) for size in (0.001, 1, 1.35, 2.5, 5, 10, 20)]]
+)
+def test_bfloat16_at_each_depth_of_levels(kind, gate):
+    """KDA's backward takes one more level each time the gates double, and at 1.35 only just stays in range."""
+    x = make(kind, 100, dtype=torch.bfloat16)
+    x["g"] = torch.full_like(x["g"], -gate)
+    x["g"][..., ::2] /= 100
+    assert_close(results(direct, x, gradients=True), results(exact, x, gradients=True), 8e-3)
+
+
+@pytest.mark.parametrize("size", [1e-12, 1e12])
+def test_kda_leaves_room_for_the_size_of_the_outputs_gradient(size):
+    x = make("kda", 64, initial_state=None)
+    x["g"][:] = -1.35
+    inputs, options = Inputs(*(x[name] for name in Inputs._fields[:5])), Options(0.1, l2norm=True)
+    power = 2.0 ** round(math.log2(size))
+    plain, scaled = (backward.backward(inputs, options, HARDWARE, x["v"] * factor, None) for factor in (1, power))
+    assert_close({n: (scaled[n] / power) for n in range(5)}, dict(enumerate(plain[:5])), 1e-5)
+
+
+@pytest.mark.usefixtures("bfloat16_arithmetic")
+def test_the_chain_of_segments_keeps_16_bits(monkeypatch):
+    monkeypatch.setattr(plan, "_SHORTEST_SEGMENT", 1)
+    monkeypatch.setattr(steps, "_INTERPRETED", tl.constexpr(False))
+    x = make("gdn", 256, dtype=torch.float32)
+    x["g"] /= 100
+    assert_close(results(direct, x), results(exact, x), 1e-4 if GPU else 2e-5)
+
+
+@both_kinds
+def test_what_the_forward_keeps_changes_no_bit_and_is_not_found_again(kind, monkeypatch):
+    monkeypatch.setattr(plan, "_SHORTEST_SEGMENT", 1)
+    x, prepared = make(kind, [200, 9]), mock.Mock(wraps=scan.prepare)
+    monkeypatch.setattr(scan, "prepare", prepared)
+    keeping = results(on("triton", CHUNK[kind]), {**x, "disable_recompute": kind == "kda"}, gradients=True)
+    assert prepared.call_count == 1
+    assert_same_bits(keeping, results(direct, x, gradients=True))
 
 
 @both_kinds

@@ -113,11 +113,12 @@ def chunk_kda(
         A_log, dt_bias: HV and HV * K elements, both optional. Used with `use_gate_in_kernel`.
         lower_bound: with `use_gate_in_kernel`, makes the log-gate lower_bound · sigmoid(exp(A_log) (g + dt_bias)).
         safe_gate: a promise that no log-gate is below −5.
+        disable_recompute: keep what the forward prepared, almost four times v's size, for a faster backward.
     """
     given = Keywords(
         "chunk_kda", True, backend, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel,
         use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, output_final_state,
-        lower_bound, safe_gate, return_intermediate_states, chunk_size, time_split,
+        lower_bound, safe_gate, return_intermediate_states, chunk_size, time_split, disable_recompute,
     )  # fmt: skip
     x = Inputs(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens)
     return dispatch.chunked(x, given, cu_seqlens_cpu, cp_context, use_graph, max_num_seqs)

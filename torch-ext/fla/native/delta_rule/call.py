@@ -36,6 +36,7 @@ class Options:
     return_intermediate_states: bool = False
     chunk_size: int = 64  # matters only as the spacing of intermediate states
     time_split: bool = True  # False makes a sequence's bits independent of what it is batched with
+    disable_recompute: bool = False  # spend memory to spare the backward some work
 
 
 class Result(NamedTuple):

@@ -33,6 +33,7 @@ class Keywords(NamedTuple):
     return_intermediate_states: bool = False
     chunk_size: int = 64
     time_split: bool = True
+    disable_recompute: bool = False
 
 
 def expect_tensor(op: str, name: str, tensor: object, dtypes: Sequence[torch.dtype], q: Tensor | None = None) -> Tensor:
@@ -121,6 +122,7 @@ def _options(given: Keywords, key_size: int) -> Options:
         return_intermediate_states=bool(given.return_intermediate_states),
         chunk_size=int(given.chunk_size),
         time_split=bool(given.time_split),
+        disable_recompute=bool(given.disable_recompute),
     )
 
 

@@ -22,12 +22,6 @@ def unsupported(call: Call) -> str | None:
     return triton_unsupported(call.hardware, x.q.dtype)
 
 
-def _chunk_forward(call: Call) -> Result:
-    from .chunk.forward import forward
-
-    return Result(*forward(call.x, call.options, call.hardware))
-
-
 def backward(call: Call, d_o: Tensor, d_final: Tensor | None) -> Inputs:
     from .chunk.backward import backward
 
@@ -49,18 +43,25 @@ def state_gradient(call: Call, d_o: Tensor) -> Tensor:
 class _Chunked(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: Call, *x: Tensor | None) -> tuple[Tensor | None, ...]:
-        ctx.op, ctx.options, ctx.hardware = call.op, call.options, call.hardware
-        ctx.save_for_backward(*x)
+        from .chunk.forward import forward, worth_keeping
+
+        result, kept = forward(call.x, call.options, call.hardware, keep=worth_keeping(call.x, call.options))
+        ctx.options, ctx.hardware = call.options, call.hardware
+        ctx.save_for_backward(*x, *(kept.flatten() if kept else ()))
         ctx.set_materialize_grads(False)
-        return tuple(_chunk_forward(call))
+        return tuple(result)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_o: Tensor | None, d_final: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        x = Inputs(*ctx.saved_tensors)
+        from .chunk.backward import backward
+        from .chunk.forward import Kept
+
+        saved, count = ctx.saved_tensors, len(Inputs._fields)
+        x, kept = Inputs(*saved[:count]), Kept.unflatten(saved[count:]) if saved[count:] else None
         if d_o is None:
             d_o = torch.zeros_like(x.v)
-        return None, *backward(Call(ctx.op, x, ctx.options, ctx.hardware), d_o, d_final)
+        return None, *backward(x, ctx.options, ctx.hardware, d_o, d_final, kept)
 
 
 def forward(call: Call) -> Result:
@@ -68,4 +69,8 @@ def forward(call: Call) -> Result:
         from .decode import Decoder
 
         return Result(*Decoder(call)(call.x))
-    return Result(*_Chunked.apply(call, *call.x)) if needs_grad(*call.x) else _chunk_forward(call)
+    if needs_grad(*call.x):
+        return Result(*_Chunked.apply(call, *call.x))
+    from .chunk.forward import forward
+
+    return forward(call.x, call.options, call.hardware)[0]

@@ -1,4 +1,4 @@
-"""The chunked backward. It recomputes the states from the inputs, and uses no atomics, so its bits repeat."""
+"""The chunked backward. It recomputes the states, and uses no atomics, so its bits repeat."""
 
 import torch
 from torch import Tensor
@@ -6,22 +6,26 @@ from torch import Tensor
 from ...hardware import Hardware
 from ..call import Inputs, Options
 from . import split
+from .forward import Kept
 from .gradients.kernel import Scanned, input_gradients
 from .pieces import clear_padding
-from .plan import CHUNK
-from .scan import channels_last, prepare_call, run_scan
+from .plan import CHUNK, make_plan
+from .scan import Prepared, channels_last, dense_where_needed, prepare_call, run_scan
 
 
-def backward(x: Inputs, options: Options, hardware: Hardware, d_o: Tensor, d_final: Tensor | None) -> Inputs:
+def backward(
+    x: Inputs, options: Options, hardware: Hardware, d_o: Tensor, d_final: Tensor | None, kept: Kept | None = None
+) -> Inputs:
     """The gradient of each input, in its shape and type. Needs at least one token."""
-    call = prepare_call(x, options, hardware, backward=True)
+    if kept is None:
+        call = prepare_call(x, options, hardware, backward=True)
+        start, maps = split.forward_starts(call)
+    else:
+        plan, start, maps = make_plan(x, options, hardware, backward=True), kept.starts, kept.maps
+        call = Prepared(dense_where_needed(x, options), plan, kept.tables, kept.work, options.state_v_first)
     plan, heads = call.plan, call.plan.heads
     d_o = channels_last(d_o.to(plan.dtype))
-    start, d_start = call.x.initial_state, None if d_final is None else d_final.float().contiguous()
-    if split.wanted(call):
-        maps = split.summaries(call)
-        start = split.segment_starts(call, maps, maps, start)
-        d_start = split.segment_starts(call, split.summaries(call, d_o), maps, d_start)
+    d_start = split.reverse_starts(call, maps, d_o, None if d_final is None else d_final.float().contiguous())
 
     rows = plan.chunks * heads.HV * heads.VP
     states, errors = d_o.new_empty(rows, heads.BK), d_o.new_empty(rows, CHUNK)

@@ -1,29 +1,53 @@
 """The chunked forward."""
 
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
 from torch import Tensor
 
 from ...hardware import Hardware
-from ..call import Inputs, Options
+from ..call import Inputs, Options, Result
 from . import split
-from .pieces import clear_padding
+from .pieces import Tables, clear_padding
 from .scan import prepare_call, run_scan
+from .workspace import Workspace
 
 
-def forward(x: Inputs, options: Options, hardware: Hardware) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The output, the final states and the state entering each chunk slot. Needs at least one token."""
-    call = prepare_call(x, options, hardware)
+class Kept(NamedTuple):
+    """What a forward pass can leave for the backward, which otherwise finds it again."""
+
+    tables: Tables
+    work: Workspace
+    starts: Tensor | None  # the state at which each segment starts
+    maps: Tensor | None  # each segment's summary
+
+    def flatten(self) -> tuple[Tensor | None, ...]:
+        return *self.tables, *self.work, self.starts, self.maps
+
+    @classmethod
+    def unflatten(cls, tensors: Sequence[Any]) -> "Kept":
+        count = len(Tables._fields)
+        return cls(Tables(*tensors[:count]), Workspace(*tensors[count:-2]), *tensors[-2:])
+
+
+def worth_keeping(x: Inputs, options: Options) -> bool:
+    """With heads of 128 channels, GDN keeps three quarters of v's size, and KDA almost four times that size."""
+    return x.g.ndim == 3 or options.disable_recompute
+
+
+def forward(x: Inputs, options: Options, hardware: Hardware, keep: bool = False) -> tuple[Result, Kept | None]:
+    """Needs at least one token. The result has the same bits with `keep` and without."""
+    call = prepare_call(x, options, hardware, backward=keep)
     x, plan = call.x, call.plan
-    start = x.initial_state
-    if split.wanted(call):
-        maps = split.summaries(call)
-        start = split.segment_starts(call, maps, maps, start)
+    starts, maps = split.forward_starts(call)
     B = x.v.shape[0]
     o = x.v.new_empty(x.v.shape)
     final = call.empty_states(plan.sequences) if options.output_final_state else None
     states = call.empty_states(B, plan.chunks // B, dtype=plan.dtype) if options.return_intermediate_states else None
-    run_scan(call, x.v, start, end=final, out=o, states=states)
+    run_scan(call, x.v, starts, end=final, out=o, states=states)
     clear_padding(plan, x.cu_seqlens, o)
-    return o, final, states
+    kept = Kept(call.tables, call.work._replace(writers=None), starts, maps) if keep else None
+    return Result(o, final, states), kept
 
 
 def maps(x: Inputs, options: Options, hardware: Hardware) -> tuple[Tensor, Tensor]:

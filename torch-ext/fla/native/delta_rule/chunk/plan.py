@@ -71,7 +71,9 @@ class Plan(NamedTuple):
         for BV in (128, 64) if wide else (64,):
             stage = CHUNK * (token_tiles * heads.BK + BV + (CHUNK if heads.per_channel else 2 * CHUNK)) * size + 1024
             stores = BV * (CHUNK + heads.BK * stores_states) * size
-            stages = (self.hardware.shared_bytes - stores) // stage
+            # On Hopper, GDN's values and vectors go to registers at once, which frees one stage of their buffers.
+            spared = CHUNK * BV * size + 1024 if self.hardware.capability == 90 and not heads.per_channel else 0
+            stages = (self.hardware.shared_bytes + spared - stores) // stage
             if stages >= 3:  # with wgmma, two stages overlap nothing
                 break
         return Tiling(BV, max(1, min(stages, 3)) if size == 2 else 1, BV // 16)

@@ -23,7 +23,7 @@ def _merge(inverse, corners):
     return dot(dot(inverse, corners).to(inverse.dtype), inverse, inverse.to(tl.float32)).to(inverse.dtype)
 
 
-@triton.jit(do_not_specialize=["T", "backward"])
+@triton.jit(do_not_specialize=["T"])
 def prepare_gdn(
     Q,
     K,
@@ -31,12 +31,13 @@ def prepare_gdn(
     ALog,
     DtBias,
     Beta,
-    Triangles,
+    Mixers,
+    Writers,
+    Inverses,
     Scales,
     Chunks,
     T,
     scale,
-    backward,
     HEADS: tl.constexpr,
     ACT: tl.constexpr,
     SOLVE: tl.constexpr,
@@ -52,7 +53,7 @@ def prepare_gdn(
     gate, total = running_gate(activate_gate(load_raw_gate((G, ALog, DtBias), at, hv, 0, 1, HEADS), ACT))
     k_norm = inverse_norm(tl.sum(k.to(tl.float32) * k, 1), ACT)
     q_norm = inverse_norm(tl.sum(q.to(tl.float32) * q, 1), ACT)
-    fold = ws.store_gdn_scales(Scales, record, gate, total, beta, k_norm, q_norm, scale, backward, HEADS)
+    tail = ws.store_gdn_scales(Scales, record, gate, total, beta, k_norm, q_norm, scale, Inverses is not None, HEADS)
 
     j, i = tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
     decay = tl.exp2(tl.where(i >= j, gate[None, :] - gate[:, None], float("-inf"))) * (k_norm * beta)[:, None]
@@ -62,8 +63,10 @@ def prepare_gdn(
     for level in range(1, levels.LEVELS):
         inverse = _merge(inverse, tl.where(levels.pairs_at(i, j, level), a, 0.0).to(SOLVE))
     mixer = dot(inverse, p) * scale
-    ws.store_triangle(Triangles, record, ws.INVERSE, inverse * fold[None, :])
-    ws.store_triangle(Triangles, record, ws.MIXER, mixer)
+    ws.store_triangle(Writers, record, inverse * tail[None, :])
+    ws.store_triangle(Mixers, record, mixer)
+    if Inverses is not None:
+        ws.store_triangle(Inverses, record, inverse)
 
 
 @triton.jit
@@ -78,7 +81,7 @@ def _normalise(blocks, DTYPE: tl.constexpr, ACT: tl.constexpr):
     return unit, norm
 
 
-@triton.jit(do_not_specialize=["T", "backward"])
+@triton.jit(do_not_specialize=["T"])
 def prepare_kda(
     Q,
     K,
@@ -86,14 +89,14 @@ def prepare_kda(
     ALog,
     DtBias,
     Beta,
-    Triangles,
+    Mixers,
+    Inverses,
     Scales,
     Tiles,
     Levels,
     Chunks,
     T,
     scale,
-    backward,
     HEADS: tl.constexpr,
     ACT: tl.constexpr,
     SOLVE: tl.constexpr,
@@ -120,7 +123,7 @@ def prepare_kda(
         g += (activate_gate(raw_gates[b], ACT).to(SUMS),)
     k, k_norm = _normalise(k, KEYS, ACT)
     q, q_norm = _normalise(q, KEYS, ACT)
-    if backward:
+    if Inverses is not None:
         tl.store(ws.vector(Scales, record, ws.BETA, HEADS), beta)
         tl.store(ws.vector(Scales, record, ws.K_NORM, HEADS), k_norm)
         tl.store(ws.vector(Scales, record, ws.Q_NORM, HEADS), q_norm)
@@ -145,9 +148,9 @@ def prepare_kda(
     mixer, writers = (dot(inverse, p * beta) * scale).to(DTYPE), ()
     for b in tl.static_range(BLOCKS):
         writers += (dot(inverse, k[b] * tl.exp2(dot(to_end, g[b])).to(SOLVE) * beta).to(DTYPE),)
-    ws.store_triangle(Triangles, record, ws.MIXER, mixer)
-    if backward:
-        ws.store_triangle(Triangles, record, ws.INVERSE, inverse)
+    ws.store_triangle(Mixers, record, mixer)
+    if Inverses is not None:
+        ws.store_triangle(Inverses, record, inverse)
     o_key = tl.arange(0, WIDTH)
     p_tile = Tiles + record.to(tl.int64) * (3 * 64 * HEADS.BK) + (j * HEADS.BK + o_key[None, :])
     for b in tl.static_range(BLOCKS):
@@ -165,7 +168,8 @@ def prepare(x: Inputs, scale: float, plan: Plan, tables: Tables) -> ws.Workspace
     # Unit keys keep every entry of A, P and T within float16's range, which has the digits that repeated keys need.
     narrow = plan.activations.l2norm and plan.dtype != torch.float32
     inputs = strided(x.q), strided(x.k), strided(x.g), x.A_log, x.dt_bias, strided(x.beta)
-    args = *inputs, *(work if heads.per_channel else work[:2]), tables.chunks, x.q.shape[1], scale, int(plan.backward)
+    outputs = (work.mixers, *work[2:]) if heads.per_channel else work[:4]
+    args = *inputs, *outputs, tables.chunks, x.q.shape[1], scale
     constants = {"HEADS": heads, "ACT": plan.activations, "num_stages": 1}
     if narrow and not heads.per_channel and plan.hardware.kind != "rocm":
         launch(prepare_gdn_in_a_warp, device, (plan.chunks * heads.H,), *args, **constants, num_warps=1)

@@ -33,12 +33,12 @@ def _join(x):
 
 
 @triton.jit
-def _store_strip(Triangles, record, WHICH: tl.constexpr, tiles):
+def _store_strip(Triangles, record, tiles):
     """Stores 16 rows of a triangle, given the tiles from its diagonal on."""
     ZEROS: tl.constexpr = 4 - len(tiles)
     for _ in tl.static_range(ZEROS):
         tiles = (tl.zeros_like(tiles[0]),) + tiles
-    ws.store_triangle(Triangles, record, WHICH, _join(tiles).permute(0, 3, 2, 1).reshape(16, 64), 16 * ZEROS)
+    ws.store_triangle(Triangles, record, _join(tiles).permute(0, 3, 2, 1).reshape(16, 64), 16 * ZEROS)
 
 
 @triton.jit
@@ -97,13 +97,27 @@ def _invert_tile(a_t):
     return inverse, inverse_t
 
 
-@triton.jit(do_not_specialize=["T", "backward"])
+@triton.jit(do_not_specialize=["T"])
 def prepare_gdn_in_a_warp(
-    Q, K, G, ALog, DtBias, Beta, Triangles, Scales, Chunks, T, scale, backward, HEADS: tl.constexpr, ACT: tl.constexpr
+    Q,
+    K,
+    G,
+    ALog,
+    DtBias,
+    Beta,
+    Mixers,
+    Writers,
+    Inverses,
+    Scales,
+    Chunks,
+    T,
+    scale,
+    HEADS: tl.constexpr,
+    ACT: tl.constexpr,
 ):
     """One program for each chunk and qk head."""
     GROUP: tl.constexpr = HEADS.HV // HEADS.H
-    DTYPE: tl.constexpr = Triangles.dtype.element_ty
+    DTYPE: tl.constexpr = Mixers.dtype.element_ty
     at, h = find_chunk(Chunks, tl.program_id(0) // HEADS.H, T), tl.program_id(0) % HEADS.H
     if at[2] <= 0:
         return
@@ -114,8 +128,10 @@ def prepare_gdn_in_a_warp(
     for member in range(GROUP):
         record = tl.program_id(0) * GROUP + member
         gate, total = running_gate(g_next)
-        fold = ws.store_gdn_scales(Scales, record, gate, total, beta_next, k_norm, q_norm, scale, backward, HEADS)
-        gates, betas, folds = _quarters(gate), _quarters(beta_next), _quarters(fold)
+        tail = ws.store_gdn_scales(
+            Scales, record, gate, total, beta_next, k_norm, q_norm, scale, Inverses is not None, HEADS
+        )
+        gates, betas, tails = _quarters(gate), _quarters(beta_next), _quarters(tail)
         if GROUP > 1:  # loaded a head ahead, as nothing else hides the wait
             hv_next = h * GROUP + tl.minimum(member + 1, GROUP - 1)
             g_next = activate_gate(load_raw_gate((G, ALog, DtBias), at, hv_next, 0, 1, HEADS), ACT)
@@ -128,7 +144,7 @@ def prepare_gdn_in_a_warp(
         for j in tl.static_range(4):
             # Forward substitution down tile column j: t is tile (i, j) of the ungated T, transposed, and
             # written[i - j] that of beta T.
-            written, inverse_strip, mixer_strip = (), (), ()
+            written, writer_strip, mixer_strip, inverse_strip = (), (), (), ()
             for i in tl.static_range(j, 4):
                 if i == j:
                     t = diagonal_t[j]
@@ -147,6 +163,10 @@ def prepare_gdn_in_a_warp(
                 decay = tl.exp2(gap)
                 mixer_strip += ((mixer * decay * scale).to(DTYPE),)
                 # The product with I widens to float32 in fewer instructions and registers than a cast.
-                inverse_strip += ((_times_transpose(t, eye, None, tl.float32) * decay * folds[i][None, :]).to(DTYPE),)
-            _store_strip(Triangles, record, ws.INVERSE, inverse_strip)
-            _store_strip(Triangles, record, ws.MIXER, mixer_strip)
+                decayed = _times_transpose(t, eye, None, tl.float32) * decay
+                writer_strip += ((decayed * tails[i][None, :]).to(DTYPE),)
+                inverse_strip += (decayed.to(DTYPE),)
+            _store_strip(Writers, record, writer_strip)
+            _store_strip(Mixers, record, mixer_strip)
+            if Inverses is not None:
+                _store_strip(Inverses, record, inverse_strip)

@@ -34,12 +34,18 @@ class Prepared(NamedTuple):
     def blocks(self, matrix: torch.Tensor | None, rows: int, columns: int | None = None) -> Any:
         return ws.blocks(matrix, rows, columns, self.plan.hardware.has_tma)
 
-    def operands(self, values: torch.Tensor, queries: bool, tiling: Tiling) -> tuple[Any, ...]:
-        """What a walk reads: Q, K, V (or dO), Triangles, Scales and Tiles."""
+    def operands(self, values: torch.Tensor, queries: bool, backward: bool, tiling: Tiling) -> tuple[Any, ...]:
+        """What a walk reads: Q, K, V (or dO), Mixers, Inverses, Scales and Tiles."""
         x, heads, work = self.x, self.plan.heads, self.work
         q, k = (None, None) if heads.per_channel else (x.q if queries else None, x.k)
         inputs = self.tiled(q, heads.BK), self.tiled(k, heads.BK), self.tiled(values, tiling.BV)
-        return *inputs, work.triangles, work.scales, self.blocks(work.tiles, CHUNK)
+        return (
+            *inputs,
+            work.mixers,
+            work.inverses if backward else work.writers,
+            work.scales,
+            self.blocks(work.tiles, CHUNK),
+        )
 
     def empty_states(self, *count: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         heads = self.plan.heads
@@ -80,7 +86,8 @@ def scan(
     Q,
     K,
     V,
-    Triangles,
+    Mixers,
+    Inverses,
     Scales,
     Tiles,
     O,
@@ -111,11 +118,11 @@ def scan(
     p_state, m_state = state_tile(Start, index, row, BV, V_FIRST, HEADS)
     s = tl.load(p_state, m_state & (has_start != 0), 0.0)
     if REVERSE:
-        s = walk_backward(s, segment, Q, K, V, Triangles, Scales, Tiles, O, States, HEADS, STAGES)
+        s = walk_backward(s, segment, Q, K, V, Mixers, Inverses, Scales, Tiles, O, States, HEADS, STAGES)
         ends = place == 0
     else:
         s = walk_forward(
-            s, segment, Q, K, V, Triangles, Scales, Tiles, O, States, Errors, HEADS, STAGES, V_FIRST, Errors is not None
+            s, segment, Q, K, V, Mixers, Inverses, Scales, Tiles, O, States, Errors, HEADS, STAGES, V_FIRST
         )
         ends = at[2] <= span * 64
     if ends & (has_end != 0):
@@ -135,15 +142,16 @@ def run_scan(
     reverse: bool = False,
 ) -> None:
     plan, heads, unused = call.plan, call.plan.heads, call.work.scales
+    backward = reverse or errors is not None
     token_tiles = 1 + (out is not None) + heads.per_channel
     tiling = plan.scan_tiling(token_tiles, states is not None)
     launch(
         scan,
         values.device,
         (plan.segments * heads.HV * (heads.VP // tiling.BV),),
-        *call.operands(values, out is not None, tiling),
+        *call.operands(values, out is not None, backward, tiling),
         call.tiled(out, tiling.BV),
-        call.blocks(states, tiling.BV) if plan.backward else states,
+        call.blocks(states, tiling.BV) if backward else states,
         call.blocks(errors, tiling.BV),
         unused if start is None else start,
         unused if end is None else end,

@@ -12,7 +12,7 @@ import triton.language as tl
 from ...launch import launch
 from .pieces import find_segment, find_sequence
 from .scan import Prepared
-from .steps import dot
+from .steps import wide_dot
 from .walk import state_tile, walk_backward, walk_forward
 
 _ROWS = tl.constexpr(16)  # of the state, in one program of `chain`
@@ -35,7 +35,8 @@ def summarise(
     Q,
     K,
     V,
-    Triangles,
+    Mixers,
+    Inverses,
     Scales,
     Tiles,
     Summaries,
@@ -46,7 +47,6 @@ def summarise(
     HEADS: tl.constexpr,
     BV: tl.constexpr,
     STAGES: tl.constexpr,
-    BACKWARD: tl.constexpr,
     REVERSE: tl.constexpr,
 ):
     """One program for each segment, value head and block of rows. The segment at which a walk through the sequence
@@ -60,9 +60,9 @@ def summarise(
     segment = at, first_chunk, tl.minimum(tl.cdiv(at[2], 64), span), index % HEADS.HV, row
     s = _identity_rows(row, BV, HEADS)
     if REVERSE:
-        s = walk_backward(s, segment, Q, K, V, Triangles, Scales, Tiles, None, None, HEADS, STAGES)
+        s = walk_backward(s, segment, Q, K, V, Mixers, Inverses, Scales, Tiles, None, None, HEADS, STAGES)
     else:
-        s = walk_forward(s, segment, Q, K, V, Triangles, Scales, Tiles, None, None, None, HEADS, STAGES, True, BACKWARD)
+        s = walk_forward(s, segment, Q, K, V, Mixers, Inverses, Scales, Tiles, None, None, None, HEADS, STAGES, True)
     tl.store(_summary_tile(Summaries, index, row, BV, HEIGHT, HEADS), s)
 
 
@@ -103,7 +103,7 @@ def chain(
         here = index + step * STEP
         m_t = tl.load(_summary_tile(Maps, here, HEADS.VP, HEADS.BK, HEADS.VP + HEADS.BK, HEADS))
         offset = tl.load(_summary_tile(Offsets, here, row, _ROWS, HEIGHT, HEADS), row < HEADS.VP, 0.0)
-        s = dot(s, m_t.T if REVERSE else m_t) + offset
+        s = wide_dot(s, m_t.T if REVERSE else m_t) + offset
         if Totals is None:
             tl.store(state_tile(Starts, here + STEP, row, _ROWS, V_FIRST, HEADS)[0], s, m_state)
     if Totals is not None:
@@ -126,7 +126,7 @@ def summaries(call: Prepared, d_o: torch.Tensor | None = None, *, whole: bool = 
         summarise,
         result.device,
         (result.numel() // (tiling.BV * heads.BK),),
-        *call.operands(call.x.v if d_o is None else d_o, reverse, tiling),
+        *call.operands(call.x.v if d_o is None else d_o, reverse, reverse, tiling),
         result,
         call.tables.segments,
         call.x.q.shape[1],
@@ -135,7 +135,6 @@ def summaries(call: Prepared, d_o: torch.Tensor | None = None, *, whole: bool = 
         HEADS=heads,
         BV=tiling.BV,
         STAGES=tiling.stages,
-        BACKWARD=plan.backward and not heads.per_channel,
         REVERSE=reverse,
         num_warps=tiling.warps,
         num_stages=1,
@@ -150,6 +149,7 @@ def _chain(
     start: torch.Tensor | None,
     starts: torch.Tensor | None,
     totals: torch.Tensor | None,
+    reverse: bool,
 ) -> None:
     plan, heads = call.plan, call.plan.heads
     rows = heads.VP if totals is None else totals.shape[2]
@@ -171,19 +171,34 @@ def _chain(
         HEADS=heads,
         STAGES=3 if plan.hardware.shared_bytes >= 200 * 1024 else 1,
         V_FIRST=call.v_first,
-        REVERSE=offsets is not maps,
+        REVERSE=reverse,
         num_warps=8 if heads.BK > 64 else 4,
         num_stages=1,
     )
 
 
-def segment_starts(
-    call: Prepared, offsets: torch.Tensor, maps: torch.Tensor, start: torch.Tensor | None
+def forward_starts(call: Prepared) -> tuple[torch.Tensor | None, torch.Tensor | None]:
+    """The state at which each segment starts, and if the call is split, the segments' summaries."""
+    if _wanted(call, reverse=False):
+        maps = summaries(call)
+        starts = call.empty_states(maps.shape[0])
+        _chain(call, maps, maps, call.x.initial_state, starts, None, reverse=False)
+        if call.plan.split:
+            return starts, maps
+    return call.x.initial_state, None
+
+
+def reverse_starts(
+    call: Prepared, maps: torch.Tensor | None, d_o: torch.Tensor, d_final: torch.Tensor | None
 ) -> torch.Tensor | None:
-    """The state at which each segment's walk starts, given each sequence's. For the forward, `offsets` is `maps`."""
-    starts = call.empty_states(maps.shape[0])
-    _chain(call, offsets, maps, start, starts, None)
-    return starts if call.plan.split else start
+    """The gradient of the state that leaves each segment."""
+    if _wanted(call, reverse=True):
+        offsets = summaries(call, d_o)
+        starts = call.empty_states(offsets.shape[0])
+        _chain(call, offsets, offsets if maps is None else maps, d_final, starts, None, reverse=True)
+        if call.plan.split:
+            return starts
+    return d_final
 
 
 def sequence_summaries(call: Prepared, d_o: torch.Tensor | None = None) -> torch.Tensor:
@@ -192,14 +207,15 @@ def sequence_summaries(call: Prepared, d_o: torch.Tensor | None = None) -> torch
     if not call.plan.may_split:
         return offsets
     totals = _empty_summaries(call, call.plan.sequences, d_o is not None)
-    _chain(call, offsets, offsets if d_o is None else summaries(call, whole=True), None, None, totals)
+    maps = offsets if d_o is None else summaries(call, whole=True)
+    _chain(call, offsets, maps, None, None, totals, reverse=d_o is not None)
     return totals if call.plan.split else offsets
 
 
 _compiled: set[tuple[object, ...]] = set()
 
 
-def wanted(call: Prepared) -> bool:
+def _wanted(call: Prepared, reverse: bool) -> bool:
     """Whether to launch the split's kernels. A call too short to split launches them once, on an empty grid, so that a
     longer one has nothing left to compile."""
     plan = call.plan
@@ -207,7 +223,7 @@ def wanted(call: Prepared) -> bool:
         return plan.split
     key = (
         plan.heads,
-        plan.backward,
+        reverse,
         plan.hardware,
         plan.dtype,
         call.v_first,

@@ -43,7 +43,8 @@ def walk_forward(
     Q,
     K,
     V,
-    Triangles,
+    Mixers,
+    Inverses,
     Scales,
     Tiles,
     O,
@@ -52,13 +53,14 @@ def walk_forward(
     HEADS: tl.constexpr,
     STAGES: tl.constexpr,
     V_FIRST: tl.constexpr,
-    BACKWARD: tl.constexpr,
 ):
-    """States gets the state that enters each chunk: for the backward as dense [VP, BK] blocks, otherwise in the
-    caller's layout. Errors gets Z^T, as [VP, 64] blocks."""
+    """States gets the state that enters each chunk, in the caller's layout.
+
+    With Errors this is the backward's replay: it gets Z^T as [VP, 64] blocks, and States dense [VP, BK] blocks.
+    Otherwise Inverses is the workspace's `writers`."""
     start, first_chunk, chunks, hv, row = segment
     BV: tl.constexpr = s.shape[0]
-    DTYPE: tl.constexpr = Triangles.dtype.element_ty
+    DTYPE: tl.constexpr = Mixers.dtype.element_ty
     for chunk in tl.range(chunks, num_stages=STAGES):
         at, record = (start[0], start[1] + 64 * chunk, start[2] - 64 * chunk), (first_chunk + chunk) * HEADS.HV + hv
         decay = ws.load_decay(Scales, record, HEADS)
@@ -66,7 +68,7 @@ def walk_forward(
         v = load_tile(V, at, hv, row, HEADS.V, BV)
         s_low = s.to(DTYPE)
         if States is not None:
-            if BACKWARD:
+            if Errors is not None:
                 ws.store_block(States, record * HEADS.VP + row, s_low)
             else:
                 p_state, m_state = state_tile(States, record, row, BV, V_FIRST, HEADS)
@@ -79,16 +81,16 @@ def walk_forward(
             o = dot(s_low, _reader(Q, Tiles, at, hv, record, ws.READ_QUERIES, HEADS).T)
             if not HEADS.per_channel:
                 o *= _columns(Scales, record, ws.Q_SCALE, HEADS)
-            o = dot(x, ws.load_triangle(Triangles, record, ws.MIXER), o)
+            o = dot(x, ws.load_triangle(Mixers, record), o)
             store_tile(O, at, hv, row, HEADS.V, o.to(DTYPE).T)
         if Errors is not None or not HEADS.per_channel:
-            z = dot(x, ws.load_triangle(Triangles, record, ws.INVERSE))
+            z = dot(x, ws.load_triangle(Inverses, record))
             if Errors is not None:
                 ws.store_block(Errors, record * HEADS.VP + row, z.to(DTYPE))
         if HEADS.per_channel:
             s = dot(x, ws.load_key_tile(Tiles, record, ws.WRITE_KEYS, HEADS), s * decay)
         else:
-            if BACKWARD:
+            if Errors is not None:
                 z *= _columns(Scales, record, ws.TAIL_SCALE, HEADS)
             s = dot(z.to(DTYPE), k, s * decay)
     return s
@@ -96,7 +98,7 @@ def walk_forward(
 
 @triton.jit
 def walk_backward(
-    ds, segment, Q, K, DO, Triangles, Scales, Tiles, DV, States, HEADS: tl.constexpr, STAGES: tl.constexpr
+    ds, segment, Q, K, DO, Mixers, Inverses, Scales, Tiles, DV, States, HEADS: tl.constexpr, STAGES: tl.constexpr
 ):
     """From the last chunk to the first, with dS the gradient of the state that leaves a chunk:
 
@@ -107,7 +109,7 @@ def walk_backward(
     """
     start, first_chunk, chunks, hv, row = segment
     BV: tl.constexpr = ds.shape[0]
-    DTYPE: tl.constexpr = Triangles.dtype.element_ty
+    DTYPE: tl.constexpr = Mixers.dtype.element_ty
     for step in tl.range(chunks, num_stages=STAGES):
         chunk = chunks - 1 - step
         at, record = (start[0], start[1] + 64 * chunk, start[2] - 64 * chunk), (first_chunk + chunk) * HEADS.HV + hv
@@ -118,12 +120,12 @@ def walk_backward(
         ds_low = ds.to(DTYPE)
         if States is not None:
             ws.store_block(States, record * HEADS.VP + row, ds_low)
-        dv = dot(do, ws.load_triangle(Triangles, record, ws.MIXER).T)
+        dv = dot(do, ws.load_triangle(Mixers, record).T)
         if HEADS.per_channel:
             dv = dot(ds_low, ws.load_key_tile(Tiles, record, ws.WRITE_KEYS, HEADS).T, dv)
         else:
             dz = dot(ds_low, k.T) * _columns(Scales, record, ws.TAIL_SCALE, HEADS)
-            dv = dot(dz.to(DTYPE), ws.load_triangle(Triangles, record, ws.INVERSE).T, dv)
+            dv = dot(dz.to(DTYPE), ws.load_triangle(Inverses, record).T, dv)
             do = (do * _columns(Scales, record, ws.Q_SCALE, HEADS)).to(DTYPE)
         if DV is not None:
             store_tile(DV, at, hv, row, HEADS.V, dv.to(DTYPE).T)

@@ -1,11 +1,12 @@
 """What `prepare` leaves for the scans, in records numbered `chunk * HV + value head`.
 
-`triangles`  T^T and W^T, without their zeros.
-`scales`     float32: the chunk's whole decay (one number, or one for each key channel), then vectors over its tokens.
-`tiles`      KDA only: k exp(G), q exp(G) and T^T beta (k exp(G_last - G)), each [64, BK].
+`mixers`    W^T. Like the next two, it is stored without its zeros.
+`writers`   GDN only: T^T, with the tail scale folded into its columns.
+`inverses`  for the backward only: T^T.
+`scales`    float32: the chunk's whole decay (one number, or one for each key channel), then vectors over its tokens.
+`tiles`     KDA only: k exp(G), q exp(G) and T^T beta (k exp(G_last - G)), each [64, BK].
 
-GDN's scan reads raw q and k, and scales its products instead. Except for the backward, its tail scale is
-folded into the columns of T^T, and KDA leaves T^T out.
+GDN's scan reads raw q and k, and scales its products instead.
 """
 
 from typing import Any, NamedTuple
@@ -31,15 +32,14 @@ READ_KEYS = tl.constexpr(0)
 READ_QUERIES = tl.constexpr(1)
 WRITE_KEYS = tl.constexpr(2)
 
-INVERSE = tl.constexpr(0)
-MIXER = tl.constexpr(1)
-
 _GRAIN = tl.constexpr(16)  # a triangle's row starts at a multiple of this column: one 32-byte sector
 _TRIANGLE = tl.constexpr(32 * (64 + _GRAIN.value))
 
 
 class Workspace(NamedTuple):
-    triangles: torch.Tensor
+    mixers: torch.Tensor
+    writers: torch.Tensor | None
+    inverses: torch.Tensor | None
     scales: torch.Tensor
     tiles: torch.Tensor | None
     levels: torch.Tensor | None  # KDA's table, in the type in which it sums gates
@@ -60,7 +60,9 @@ def allocate(plan: Plan, like: torch.Tensor) -> Workspace:
     # Float16 is enough for sums of gates: a relative error e in an exponent moves the decay by less than e / 2.
     sums = torch.float32 if plan.dtype == torch.float32 else torch.float16
     return Workspace(
-        like.new_empty(records, 2 * _TRIANGLE.value),
+        like.new_empty(records, _TRIANGLE.value),
+        None if plan.heads.per_channel else like.new_empty(records, _TRIANGLE.value),
+        like.new_empty(records, _TRIANGLE.value) if plan.backward else None,
         like.new_empty(records, _scales_size.fn(plan.heads), dtype=torch.float32),
         like.new_empty(records * 3 * CHUNK, plan.heads.BK) if plan.heads.per_channel else None,
         make_table(like, sums) if plan.heads.per_channel else None,
@@ -103,24 +105,24 @@ def load_key_tile(Tiles, record, WHICH: tl.constexpr, HEADS: tl.constexpr):
 
 
 @triton.jit
-def triangle(Triangles, record, WHICH: tl.constexpr, first_row: tl.constexpr = 0, ROWS: tl.constexpr = 64):
+def triangle(Triangles, record, first_row: tl.constexpr = 0, ROWS: tl.constexpr = 64):
     """The addresses and mask of ROWS rows of an upper triangle."""
     row, column = first_row + tl.arange(0, ROWS)[:, None], tl.arange(0, 64)[None, :]
     band, BANDS = row // _GRAIN, 64 // _GRAIN
     before = _GRAIN * (band * (2 * BANDS + 1 - band) // 2) + row % _GRAIN * (BANDS - band)
-    start = Triangles + (tl.cast(record, tl.int64) * 2 + WHICH) * _TRIANGLE
+    start = Triangles + tl.cast(record, tl.int64) * _TRIANGLE
     return start + ((before - band) * _GRAIN + column), column // _GRAIN >= band
 
 
 @triton.jit
-def load_triangle(Triangles, record, WHICH: tl.constexpr):
-    p_triangle, m_triangle = triangle(Triangles, record, WHICH)
+def load_triangle(Triangles, record):
+    p_triangle, m_triangle = triangle(Triangles, record)
     return tl.load(p_triangle, m_triangle, 0.0)
 
 
 @triton.jit
-def store_triangle(Triangles, record, WHICH: tl.constexpr, rows, first_row: tl.constexpr = 0):
-    p_triangle, m_triangle = triangle(Triangles, record, WHICH, first_row, rows.shape[0])
+def store_triangle(Triangles, record, rows, first_row: tl.constexpr = 0):
+    p_triangle, m_triangle = triangle(Triangles, record, first_row, rows.shape[0])
     tl.store(p_triangle, rows, m_triangle)
 
 
@@ -145,16 +147,18 @@ def vector(Scales, record, WHICH: tl.constexpr, HEADS: tl.constexpr):
 
 
 @triton.jit
-def store_gdn_scales(Scales, record, gate, total, beta, k_norm, q_norm, scale, backward, HEADS: tl.constexpr):
-    """Returns the factors of T^T's columns."""
+def store_gdn_scales(
+    Scales, record, gate, total, beta, k_norm, q_norm, scale, BACKWARD: tl.constexpr, HEADS: tl.constexpr
+):
+    """Returns the tail scale."""
     tail = tl.exp2(total - gate) * k_norm * beta
     tl.store(decay_of(Scales, record, HEADS), tl.exp2(total))
     tl.store(vector(Scales, record, K_SCALE, HEADS), tl.exp2(gate) * k_norm)
     tl.store(vector(Scales, record, Q_SCALE, HEADS), tl.exp2(gate) * q_norm * scale)
-    if backward:
+    if BACKWARD:
         tl.store(vector(Scales, record, TAIL_SCALE, HEADS), tail)
         tl.store(vector(Scales, record, BETA, HEADS), beta)
         tl.store(vector(Scales, record, GATE, HEADS), gate)
         tl.store(vector(Scales, record, K_NORM, HEADS), k_norm)
         tl.store(vector(Scales, record, Q_NORM, HEADS), q_norm)
-    return tl.where(backward != 0, 1.0, tail)
+    return tail
