@@ -87,8 +87,11 @@ def _summary(kernel):
 
 
 @contextlib.contextmanager
-def compiling(arch):
-    """Within this, a launch compiles for `arch` and adds Triton's compiled kernel to the list that is yielded."""
+def compiling(arch, only=""):
+    """Within this, a launch compiles for `arch` and adds Triton's compiled kernel to the list that is yielded.
+
+    Kernels whose names lack `only` are passed over.
+    """
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -98,6 +101,8 @@ def compiling(arch):
     real_run, kernels = triton.JITFunction.run, []
 
     def compile_only(self, *args, warmup, **kwargs):
+        if only not in self.__name__:
+            return
         kernel = real_run(self, *args, warmup=True, **kwargs)
         if not any(kernel is known for known in kernels):
             kernels.append(kernel)
@@ -106,29 +111,29 @@ def compiling(arch):
         yield kernels
 
 
-def compile_for(arch, launches, *args):
+def compile_for(arch, launches, *args, only=""):
     """Every distinct kernel that `launches(hardware, *args)` starts."""
-    with compiling(arch) as kernels:
+    with compiling(arch, only) as kernels:
         launches(hardware_of(arch), *args)
     return [_summary(kernel) for kernel in kernels]
 
 
-def compile_elsewhere(arch, launches, *args, newest_triton=False):
+def compile_elsewhere(arch, launches, *args, newest_triton=False, only=""):
     """`compile_for` in a fresh process. `launches` is a module-level function, and `args` are JSON values."""
     paths = [ROOT / "tests", *([NEWEST_TRITON] if newest_triton else []), *sys.path]
     env = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(map(str, paths))}
-    request = json.dumps([arch, launches.__code__.co_filename, launches.__name__, args])
+    request = json.dumps([arch, launches.__code__.co_filename, launches.__name__, args, only])
     done = subprocess.run([sys.executable, "-m", __name__, request], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
     return [Compiled(**fields) for fields in json.loads(done.stdout.splitlines()[-1])]
 
 
-def _main(arch, path, name, args):
+def _main(arch, path, name, args, only):
     import_source_tree()
     spec = importlib.util.spec_from_file_location("launches", path)
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    print(json.dumps([asdict(kernel) for kernel in compile_for(arch, getattr(module, name), *args)]))
+    print(json.dumps([asdict(kernel) for kernel in compile_for(arch, getattr(module, name), *args, only=only)]))
 
 
 if __name__ == "__main__":

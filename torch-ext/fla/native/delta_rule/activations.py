@@ -3,21 +3,25 @@
 import triton
 import triton.language as tl
 
+LOG2_E = tl.constexpr(1.4426950408889634)
+
 
 @triton.jit
 def softplus(x):
     """log(1 + exp(x)), to float32's relative precision for any x."""
-    small = tl.exp(-tl.abs(x))
-    # 1 + small rounds away a long memory's whole gate, so the series takes over there.
-    series = small * (1 - small * (1 / 2 - small * (1 / 3 - small / 4)))
-    return tl.maximum(x, 0) + tl.where(small < 0.03, series, tl.log(1 + small))
+    small = tl.exp2(tl.abs(x) * -LOG2_E)
+    # A polynomial fitted to log(1 + small) / small on [0, 1]. The sum itself would round away a long memory's gate.
+    ratio = -0.13848960 + small * (0.080318285 + small * (-0.030744778 + small * 0.0055331017))
+    ratio = -0.49999709 + small * (0.33322740 + small * (-0.24868665 + small * (0.19198653 + small * ratio)))
+    return tl.maximum(x, 0) + small * (1 + small * ratio)
 
 
 @triton.jit
 def sigmoid(x):
-    """1 / (1 + exp(-x)), with no overflow on the way."""
-    small = tl.exp(-tl.abs(x))
-    return tl.where(x >= 0, 1, small) / (1 + small)
+    """1 / (1 + exp(-x)), with no overflow on the way. A division would take twice the instructions."""
+    small = tl.exp2(tl.abs(x) * -LOG2_E)
+    root = tl.rsqrt(1 + small)
+    return tl.where(x >= 0, 1, small) * (root * root)
 
 
 @triton.jit
@@ -53,9 +57,5 @@ def write_strength(beta, BETA_SIGMOID: tl.constexpr):
 
 @triton.jit
 def write_strength_slope(beta, BETA_SIGMOID: tl.constexpr):
-    """The derivative of `write_strength` by the raw beta."""
-    if BETA_SIGMOID != 0:
-        slope = BETA_SIGMOID * sigmoid(beta) * sigmoid(-beta)
-    else:
-        slope = tl.full(beta.shape, 1, tl.float32)
-    return slope
+    """The derivative of `write_strength` by the raw beta, where there is a sigmoid."""
+    return BETA_SIGMOID * sigmoid(beta) * sigmoid(-beta)

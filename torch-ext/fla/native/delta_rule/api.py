@@ -61,7 +61,7 @@ def chunk_gated_delta_rule(
             `cu_seqlens` their number is read from `cu_seqlens_cpu` or the device; `use_graph` pads it instead.
         time_split: let a long sequence with few heads be divided along time. The result is as accurate, but its last
             bits then depend on the batch; False makes them depend on the sequence alone.
-        backend: "auto", "triton", "upstream" or "torch".
+        backend: "auto", "gluon", "triton", "upstream" or "torch".
         chunk_indices, disable_recompute: accepted for flash-linear-attention's callers, and not needed.
 
     Returns:

@@ -12,41 +12,43 @@ _UNSUPPORTED = {
     "upstream": upstream_route.unsupported,
     "torch": torch_route.unsupported,
 }
-_FORWARD = {"triton": triton_route.forward, "upstream": upstream_route.forward, "torch": torch_route.forward}
+# "auto" takes no kernel for one architecture until it has run on that card and measured faster.
+_ON_REQUEST = {"gluon": triton_route.gluon_unsupported}
+_OTHERS = {"upstream": upstream_route.forward, "torch": torch_route.forward}
 
 
 def pick(call: Call, backend: str) -> str:
     x = call.x
     if x.cu_seqlens is not None and x.cu_seqlens.is_cpu:
         check_boundaries(call.op, "cu_seqlens", x.cu_seqlens.tolist(), x.q.shape[1])
-    route = choose(call.op, backend, _UNSUPPORTED, call)
+    route = choose(call.op, backend, _ON_REQUEST if backend == "gluon" else _UNSUPPORTED, call)
     return route if x.q.shape[1] and sequence_count(x) else "torch"
 
 
 def forward(route: str, call: Call) -> Result:
     """Differentiable, unless the call is recurrent."""
-    return _FORWARD[route](call)
+    return _OTHERS[route](call) if route in _OTHERS else triton_route.forward(call, route == "gluon")
 
 
 def backward(route: str, call: Call, d_o: Tensor, d_final: Tensor | None) -> Inputs:
-    if route == "triton":
-        return triton_route.backward(call, d_o, d_final)
-    return derived.backward(_FORWARD[route], call, d_o, d_final)
+    if route in _OTHERS:
+        return derived.backward(_OTHERS[route], call, d_o, d_final)
+    return triton_route.backward(call, d_o, d_final, route == "gluon")
 
 
 def maps(route: str, call: Call) -> tuple[Tensor, Tensor]:
-    return triton_route.maps(call) if route == "triton" else derived.maps(_FORWARD[route], call)
+    return derived.maps(_OTHERS[route], call) if route in _OTHERS else triton_route.maps(call)
 
 
 def state_gradient(route: str, call: Call, d_o: Tensor) -> Tensor:
-    if route == "triton":
-        return triton_route.state_gradient(call, d_o)
-    return derived.state_gradient(_FORWARD[route], call, d_o)
+    if route in _OTHERS:
+        return derived.state_gradient(_OTHERS[route], call, d_o)
+    return triton_route.state_gradient(call, d_o)
 
 
 def update(route: str, call: Call, pool: Pool) -> Tensor:
-    if route == "triton":
-        from .decode import Decoder
+    if route in _OTHERS:
+        return derived.update(_OTHERS[route], call, pool)
+    from .decode import Decoder
 
-        return Decoder(call, pool)(call.x, pool)[0]
-    return derived.update(_FORWARD[route], call, pool)
+    return Decoder(call, pool)(call.x, pool)[0]

@@ -7,16 +7,24 @@ from ...hardware import Hardware
 from ..call import Inputs, Options
 from . import split
 from .forward import Kept
-from .gradients.kernel import Scanned, input_gradients
+from .gradients.launch import Scanned, input_gradients
 from .pieces import clear_padding
 from .plan import CHUNK, make_plan
 from .scan import Prepared, channels_last, dense_where_needed, prepare_call, run_scan
 
 
 def backward(
-    x: Inputs, options: Options, hardware: Hardware, d_o: Tensor, d_final: Tensor | None, kept: Kept | None = None
+    x: Inputs,
+    options: Options,
+    hardware: Hardware,
+    d_o: Tensor,
+    d_final: Tensor | None,
+    kept: Kept | None = None,
+    gluon: bool = False,
 ) -> Inputs:
-    """The gradient of each input, in its shape and type. Needs at least one token."""
+    """The gradient of each input, in its shape and type. Needs at least one token.
+
+    `gluon` takes Hopper's gradient kernel, which `support.sm90_unsupported` must have allowed."""
     if kept is None:
         call = prepare_call(x, options, hardware, backward=True)
         start, maps = split.forward_starts(call)
@@ -34,7 +42,7 @@ def backward(
     d_initial = None if x.initial_state is None else call.empty_states(plan.sequences)
     run_scan(call, d_o, d_start, end=d_initial, out=d_v, states=d_states, reverse=True)
 
-    grads = input_gradients(call, float(options.scale), Scanned(d_o, d_v, errors, states, d_states))
+    grads = input_gradients(call, float(options.scale), Scanned(d_o, d_v, errors, states, d_states), gluon)
     clear_padding(plan, call.x.cu_seqlens, *grads[:5])
     return Inputs(*grads[:5], *map(_like, (grads.A_log, grads.dt_bias, d_initial), x[5:8]))
 

@@ -6,13 +6,12 @@ Gates is the tuple (g, A_log, dt_bias), and log-gates are in base 2 inside the k
 import triton
 import triton.language as tl
 
-from ..activations import log_gate, write_strength
+from ..activations import LOG2_E, log_gate, write_strength
 from .tokens import load_scalars, load_tile
 
 # Float32 operands are split into three bfloat16 products. TF32 truncates, and its bias builds up along a sequence.
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _PRECISION = tl.constexpr("ieee" if _INTERPRETED.value else "bf16x3")
-_LOG2_E = tl.constexpr(1.4426950408889634)
 # 2^-60 is zero to any sum in float32. Stronger gates, -inf too, are held here so that sums of gates keep their digits.
 GATE_FLOOR = tl.constexpr(-60.0)
 
@@ -61,21 +60,28 @@ def load_beta(Beta, at, hv, ACT: tl.constexpr):
 
 
 @triton.jit
-def load_raw_gate(Gates, at, hv, column, WIDTH: tl.constexpr, HEADS: tl.constexpr):
-    """g, exp(A_log) and dt_bias in float32, and which tokens are real. g is [64] for GDN and [64, WIDTH] for KDA."""
-    G, ALog, DtBias = Gates[0], Gates[1], Gates[2]
-    rate, bias, real = 1.0, 0.0, tl.arange(0, 64) < at[2]
+def gate_parameters(ALog, DtBias, hv, o_key, HEADS: tl.constexpr):
+    """exp(A_log) and dt_bias in float32. Only KDA has a bias for each of the channels `o_key`."""
+    rate, bias = 1.0, 0.0
     if ALog is not None:
         rate = tl.exp(tl.load(ALog + hv).to(tl.float32))
-    if HEADS.per_channel:
-        g, real = load_tile(G, at, hv, column, HEADS.K, WIDTH).to(tl.float32), real[:, None]
-        if DtBias is not None:
-            o_key = column + tl.arange(0, WIDTH)[None, :]
+    if DtBias is not None:
+        if HEADS.per_channel:
             bias = tl.load(DtBias + hv * HEADS.K + o_key, o_key < HEADS.K, 0.0).to(tl.float32)
-    else:
-        g = load_scalars(G, at, hv)
-        if DtBias is not None:
+        else:
             bias = tl.load(DtBias + hv).to(tl.float32)
+    return rate, bias
+
+
+@triton.jit
+def load_raw_gate(Gates, at, hv, column, WIDTH: tl.constexpr, HEADS: tl.constexpr):
+    """g, exp(A_log) and dt_bias in float32, and which tokens are real. g is [64] for GDN and [64, WIDTH] for KDA."""
+    rate, bias = gate_parameters(Gates[1], Gates[2], hv, column + tl.arange(0, WIDTH)[None, :], HEADS)
+    real = tl.arange(0, 64) < at[2]
+    if HEADS.per_channel:
+        g, real = load_tile(Gates[0], at, hv, column, HEADS.K, WIDTH).to(tl.float32), real[:, None]
+    else:
+        g = load_scalars(Gates[0], at, hv)
     return g, rate, bias, real
 
 
@@ -85,7 +91,7 @@ def activate_gate(raw, ACT: tl.constexpr):
     g, rate, bias, real = raw
     if ACT.gate:
         g = tl.where(real, log_gate(g, rate, bias, ACT.lower_bound), 0.0)
-    return tl.maximum(g * _LOG2_E, GATE_FLOOR, propagate_nan=tl.PropagateNan.ALL)
+    return tl.maximum(g * LOG2_E, GATE_FLOOR, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit

@@ -2,7 +2,7 @@
 
 import torch
 
-from ...hardware import Hardware, triton_unsupported
+from ...hardware import Hardware, gluon_unsupported, triton_unsupported
 from ..call import Inputs, Options
 
 
@@ -19,6 +19,20 @@ def unsupported(x: Inputs, options: Options, hardware: Hardware) -> str | None:
     if x.v.shape[3] > 256:
         return f"needs a value size of at most 256, got {x.v.shape[3]}"
     return None
+
+
+def sm90_unsupported(x: Inputs, options: Options, hardware: Hardware) -> str | None:
+    """Why the backward cannot take Hopper's gradient kernels."""
+    if hardware.arch != "sm90":
+        return f"needs sm90, got {hardware.arch or hardware.kind}"
+    (H, K), (HV, V) = x.k.shape[2:], x.v.shape[2:]
+    if x.q.dtype != torch.bfloat16 or x.g.dtype == torch.float64:
+        return f"needs bfloat16 and a gate of at most 32 bits, got {x.q.dtype} and {x.g.dtype}"
+    if not all(64 < size <= 128 and size % 8 == 0 for size in (K, V)):
+        return f"needs K and V to be multiples of 8 from 72 to 128, got K={K} and V={V}"
+    if x.g.ndim == 4 and HV != H:
+        return f"needs one value head for each qk head with KDA, got HV={HV} and H={H}"
+    return gluon_unsupported(hardware) or unsupported(x, options, hardware)
 
 
 def _most_key_channels(dtype: torch.dtype, hardware: Hardware) -> int:

@@ -41,11 +41,17 @@ def descriptor(base: torch.Tensor, shape: Sequence[int], strides: Sequence[int],
     return made
 
 
+def addressable(x: torch.Tensor) -> bool:
+    """Whether TMA can address `x`, whose channels are contiguous."""
+    batch, token, head = axis_strides(x)
+    return min(batch, token, head) > 0 and not (x.data_ptr() | (batch | token | head) * x.itemsize) & 15
+
+
 def tiled(x: torch.Tensor, width: int, tma: bool, packed: bool) -> Any:
     """A descriptor of tiles `width` channels wide where TMA can address `x`, and `strided(x)` elsewhere."""
-    batch, token, head = axis_strides(x)
-    if not tma or min(batch, token, head) == 0 or (x.data_ptr() | (batch | token | head) * x.itemsize) & 15:
+    if not (tma and addressable(x)):
         return strided(x)
+    batch, token, head = axis_strides(x)
     B, T, heads, size = x.shape  # with the axes of size 1 first, a tile can feed a product from shared memory
     if packed:
         return create_ragged_descriptor(x.as_strided((heads, T, size), (head, token, 1)), [1, 64, width], ragged_dim=1)
@@ -93,13 +99,15 @@ def store_tile(X, at, head, column, SIZE: tl.constexpr, tile):
 
 
 @triton.jit
-def load_scalars(X, at, head):
-    """[64] in float32, from a [B, T, heads] tensor."""
-    o_token = tl.arange(0, 64)
+def load_scalars(X, at, head, o_token=None):
+    """[64] in float32, from a [B, T, heads] tensor. A Gluon kernel gives the tokens' indices, in its layout."""
+    if o_token is None:
+        o_token = tl.arange(0, 64)
     return tl.load(first_row(X, at, head) + o_token * X[3], o_token < at[2], 0.0).to(tl.float32)
 
 
 @triton.jit
-def store_scalars(X, at, head, values):
-    o_token = tl.arange(0, 64)
+def store_scalars(X, at, head, values, o_token=None):
+    if o_token is None:
+        o_token = tl.arange(0, 64)
     tl.store(first_row(X, at, head) + o_token * X[3], values, o_token < at[2])

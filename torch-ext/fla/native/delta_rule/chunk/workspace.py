@@ -142,8 +142,10 @@ def load_decay(Scales, record, HEADS: tl.constexpr):
 
 
 @triton.jit
-def vector(Scales, record, WHICH: tl.constexpr, HEADS: tl.constexpr):
-    return decay_of(Scales, record, HEADS) + (_decay_size(HEADS) + 64 * WHICH) + tl.arange(0, 64)
+def vector(Scales, record, WHICH: tl.constexpr, HEADS: tl.constexpr, o_token=None):
+    if o_token is None:
+        o_token = tl.arange(0, 64)
+    return decay_of(Scales, record, HEADS) + (_decay_size(HEADS) + 64 * WHICH) + o_token
 
 
 @triton.jit

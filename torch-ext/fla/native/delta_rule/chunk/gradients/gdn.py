@@ -10,10 +10,11 @@ from .shared import add_to_group, store_gate_gradient, through_pairs, through_st
 
 
 @triton.jit
-def _frexp(x):
+def frexp(x):
     """x as a number of size 1 to 2, times a power of two or zero."""
     bits = x.to(tl.uint32, bitcast=True)
-    fraction, power = bits & 0x807FFFFF | 0x3F800000, bits & 0x7F800000
+    power = bits & 0x7F800000
+    fraction = (bits ^ power) | 0x3F800000
     return fraction.to(tl.float32, bitcast=True), power.to(tl.float32, bitcast=True)
 
 
@@ -43,7 +44,7 @@ def gdn_head(
     total = tl.sum(tl.where(tl.arange(0, 64) == 63, gate, 0.0))
     held = value_rows(Scanned, head, 0, BV, HEADS)
     dp, da = through_pairs(Scanned, head, held, HEADS)
-    fraction, power = _frexp(beta)
+    fraction, power = frexp(beta)
     decay = tl.exp2(tl.where(i >= j, gate[:, None] - gate[None, :], float("-inf"))) * (k_norm * fraction)[None, :]
     dp = (dp * decay * q_norm[:, None]).to(DTYPE)
     da = (da * decay * -k_norm[:, None]).to(DTYPE) * (i != j).to(DTYPE)

@@ -97,7 +97,7 @@ def kda_head(
         add_to_group(Out[1], head, column, dk, HEADS)
         dg = dot(to_end.T.to(DTYPE), by_writing, tl.broadcast_to((d_decay * decay)[None, :], dq.shape))
         dg = dot(from_start.T.to(DTYPE), from_here.to(DTYPE), dg)
-        if DTYPE != tl.float32:  # with what the rounding left out, or the pairs would not cancel
+        if not DTYPE.is_fp32():  # with what the rounding left out, or the pairs would not cancel
             dg = dot(from_start.T.to(DTYPE), (from_here - from_here.to(DTYPE)).to(DTYPE), dg)
         store_gate_gradient(Gates, Out, head, column, dg, HEADS, ACT)
     return dbeta

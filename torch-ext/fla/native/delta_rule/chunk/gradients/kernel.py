@@ -1,28 +1,14 @@
-"""The kernel that finds all gradients but those of v and the initial state, and its launch."""
+"""The portable kernel for all gradients but those of v and the initial state."""
 
-from typing import NamedTuple
-
-import torch
 import triton
 import triton.language as tl
 
-from ....launch import launch
-from ...activations import write_strength_slope
-from ...call import Inputs
 from .. import workspace as ws
 from ..pieces import find_chunk
-from ..scan import Prepared
-from ..tokens import load_scalars, load_tile, store_scalars, store_tile, strided
+from ..tokens import load_scalars, load_tile, store_tile
+from .activations import store_beta_gradient
 from .gdn import gdn_head
 from .kda import kda_head
-
-
-class Scanned(NamedTuple):
-    d_o: torch.Tensor
-    d_v: torch.Tensor
-    errors: torch.Tensor
-    states: torch.Tensor
-    d_states: torch.Tensor
 
 
 @triton.jit
@@ -58,11 +44,11 @@ def gradients(
     Levels,
     QSum,
     KSum,
-    DG,
-    Sums,
     DQ,
     DK,
+    DG,
     DBeta,
+    Sums,
     Chunks,
     T,
     scale,
@@ -85,53 +71,7 @@ def gradients(
             dbeta = kda_head(Levels, Q, K, gates, scanned, Scales, out, head, scale, HEADS, ACT, BV, KB)
         else:
             dbeta = gdn_head(Q, K, gates, scanned, Scales, out, head, scale, HEADS, ACT, BV, KB)
-        if ACT.beta_sigmoid != 0:
-            dbeta *= write_strength_slope(load_scalars(Beta, at, hv), ACT.beta_sigmoid)
-        store_scalars(DBeta, at, hv, dbeta)
+        store_beta_gradient(DBeta, at, hv, tl.arange(0, 64), load_scalars(Beta, at, hv), dbeta, ACT)
         tl.debug_barrier()  # other threads read the running sums next
     if ACT.l2norm or QSum[0].dtype != DQ[0].dtype:
         _through_norms((Q, K), (QSum, KSum), (DQ, DK), Scales, at, h, tl.program_id(0) * GROUP, HEADS, ACT)
-
-
-def input_gradients(call: Prepared, scale: float, scanned: Scanned) -> Inputs:
-    """All but the initial state's. Those of A_log and dt_bias are float32, and None without the gate's activation."""
-    x, plan, heads = call.x, call.plan, call.plan.heads
-    values, keys = plan.gradient_blocks()
-    dq, dk, dg, dbeta = (tensor.new_empty(tensor.shape) for tensor in (x.q, x.k, x.g, x.beta))
-    running = dq, dk
-    if heads.HV > 4 * heads.H and plan.dtype != torch.float32:  # too many roundings for 16 bits
-        running = torch.empty_like(dq, dtype=torch.float32), torch.empty_like(dk, dtype=torch.float32)
-    sums = None
-    if plan.activations.gate:
-        sums = call.work.scales.new_zeros(plan.chunks, heads.HV, 2, heads.BK if heads.per_channel else 1)
-    launch(
-        gradients,
-        dq.device,
-        (plan.chunks * heads.H,),
-        strided(scanned.d_o),
-        strided(scanned.d_v),
-        *scanned[2:],
-        strided(x.q),
-        strided(x.k),
-        strided(x.g),
-        x.A_log,
-        x.dt_bias,
-        strided(x.beta),
-        call.work.scales,
-        call.work.levels,
-        *map(strided, (*running, dg)),
-        sums,
-        *map(strided, (dq, dk, dbeta)),
-        call.tables.chunks,
-        x.q.shape[1],
-        scale,
-        HEADS=heads,
-        ACT=plan.activations,
-        BV=values,
-        KB=keys,
-        num_stages=1,
-    )
-    if sums is None:
-        return Inputs(dq, dk, scanned.d_v, dg, dbeta)
-    d_a_log, d_bias = sums.sum(0)[..., : heads.K].unbind(1)
-    return Inputs(dq, dk, scanned.d_v, dg, dbeta, d_a_log.sum(1), d_bias)

@@ -10,10 +10,10 @@ pointers: outside a pipelined loop, Triton waits for each TMA load before it sta
 import triton
 import triton.language as tl
 
-from ...activations import log_gate_slopes
 from .. import workspace as ws
-from ..steps import GATE_FLOOR, activate_gate, dot, load_raw_gate
+from ..steps import dot, load_raw_gate
 from ..tokens import load_tile, store_scalars, store_tile
+from .activations import through_gate
 
 
 @triton.jit
@@ -78,18 +78,9 @@ def add_to_group(Sum, head, column, gradient, HEADS: tl.constexpr):
 def store_gate_gradient(Gates, Out, head, column, dg, HEADS: tl.constexpr, ACT: tl.constexpr):
     at, hv, record = head
     KB: tl.constexpr = dg.shape[-1]
-    if ACT.gate:
-        raw = load_raw_gate(Gates, at, hv, column, KB, HEADS)
-        by_g, by_a_log = log_gate_slopes(raw[0], raw[1], raw[2], ACT.lower_bound)
-        live = raw[3] & (activate_gate(raw, ACT) != GATE_FLOOR)
-        WIDTH: tl.constexpr = HEADS.BK if HEADS.per_channel else 1
-        p_sums = Out[3] + tl.cast(record, tl.int64) * (2 * WIDTH)
-        if HEADS.per_channel:
-            p_sums += column + tl.arange(0, KB)
-        tl.store(p_sums, tl.sum(tl.where(live, dg * by_a_log, 0.0), 0))
-        dg = tl.where(live, dg * by_g, 0.0)
-        tl.store(p_sums + WIDTH, tl.sum(dg, 0))
+    raw = load_raw_gate(Gates, at, hv, column, KB, HEADS)
     if HEADS.per_channel:
+        dg = through_gate(Out[3], record, column + tl.arange(0, KB), raw, dg, HEADS, ACT)
         store_tile(Out[2], at, hv, column, HEADS.K, dg)
     else:
-        store_scalars(Out[2], at, hv, dg)
+        store_scalars(Out[2], at, hv, through_gate(Out[3], record, 0, raw, dg, HEADS, ACT))

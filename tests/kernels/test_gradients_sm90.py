@@ -1,0 +1,150 @@
+"""Hopper's gradient kernels: their guard and compilation anywhere, and their results on that card or a model of it."""
+
+import dataclasses
+
+import pytest
+import torch
+from fla_bundle.native.delta_rule import routes, triton_route
+from fla_bundle.native.delta_rule.call import Call, Inputs, Options
+from fla_bundle.native.delta_rule.chunk.gradients import launch
+from fla_bundle.native.hardware import Hardware
+from support import delta_rule as cases
+from support import gluon_model
+from support.bfloat16 import bfloat16_arithmetic  # noqa: F401
+from support.delta_rule import BOUNDED, FUSED, GPU, TOKENS, both_kinds
+from support.targets import compile_elsewhere
+
+HOPPER = Hardware("cuda", "sm90", 132, 227 * 1024, (3, 6))
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def make_call(kda=False, K=128, V=128, dtype=torch.bfloat16, hardware=HOPPER, recurrent=False, **tensors):
+    q, v = empty(1, 100, 64 if kda else 32, K, dtype=dtype), empty(1, 100, 64, V, dtype=dtype)
+    x = Inputs(q, q, v, empty(1, 100, 64, *[K] * kda, dtype=torch.float32), empty(1, 100, 64))._replace(**tensors)
+    fused = {"gate_activation": True, "beta_sigmoid": 2.0} if x.A_log is not None else {}
+    return Call("op", x, Options(0.1, l2norm=True, **fused), hardware, recurrent)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"hardware": dataclasses.replace(HOPPER, arch="sm100")}, "needs sm90"),
+        ({"hardware": dataclasses.replace(HOPPER, triton=(3, 7))}, "needs Triton"),
+        ({"g": empty(1, 100, 64, 128)}, "one value head"),
+        ({"g": empty(1, 100, 64, dtype=torch.float64)}, "32 bits"),
+        ({"dtype": torch.float16}, "bfloat16"),
+        ({"K": 64}, "K=64"),
+        ({"K": 100}, "K=100"),
+        ({"V": 192}, "V=192"),
+        ({"recurrent": True}, "chunk ops"),
+    ],
+)
+def test_each_broken_condition_is_refused(change, reason):
+    assert routes.pick(make_call(), "gluon") == "gluon"
+    with pytest.raises(ValueError, match=reason):
+        routes.pick(make_call(**change), "gluon")
+
+
+def test_they_run_only_on_request():
+    assert routes.pick(make_call(), "auto") == "triton"
+
+
+def launches(hardware, kda):
+    """The plainest call, then one with every option."""
+    every = {"A_log": empty(64), "dt_bias": empty(64 * 96 if kda else 64)}
+    for change in {}, {**every, "K": 96, "cu_seqlens": empty(3, dtype=torch.int32)}:
+        call = make_call(kda, hardware=hardware, **change)
+        routes.backward("gluon", call, call.x.v, None)
+
+
+@pytest.mark.parametrize("newest_triton", [False, True])
+@pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
+def test_they_compile_and_fit(kda, newest_triton):
+    kernels = compile_elsewhere("sm90", launches, kda, newest_triton=newest_triton, only="_sm90")
+    assert len(kernels) == 2
+    for kernel in kernels:
+        assert kernel.shared <= HOPPER.shared_bytes
+        assert all(name in kernel.assembly for name in ("wgmma.mma_async", "cp.async.bulk.tensor"))
+
+
+@pytest.fixture
+def op(kind, monkeypatch, bfloat16_arithmetic):  # noqa: F811
+    """The op on the Gluon route. Without a GPU, the model takes that kernel and the interpreter the others."""
+    if GPU and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs sm90")
+    if not GPU:
+        on_hopper = launch._sm90
+
+        def modelled(call, *others):
+            hardware = dataclasses.replace(HOPPER, processors=2)  # so that a program takes several items
+            on_hopper(call._replace(plan=call.plan._replace(hardware=hardware)), *others)
+
+        monkeypatch.setattr(triton_route.support, "sm90_unsupported", lambda *_: None)
+        monkeypatch.setattr(launch, "launch", gluon_model.run)
+        monkeypatch.setattr(launch, "_sm90", modelled)
+    return cases.on("gluon", cases.CHUNK[kind])
+
+
+def make(kind, lengths, **options):
+    H = 2 if GPU else 1
+    options = {"heads": (H, H if kind == "kda" else 2 * H), "sizes": (128, 128), **options}
+    return cases.make(kind, lengths, dtype=torch.bfloat16, **options)
+
+
+@both_kinds
+@pytest.mark.parametrize(
+    ("lengths", "options"),
+    [(130, {"batch": 2}), ([65, 0, 7, 64], FUSED), (70, cases.BARE), (1, {"batch": 8})],
+    ids=["batch", "packed and fused", "bare", "one token"],
+)
+def test_gradients(kind, op, lengths, options):
+    cases.check(op, make(kind, lengths, **options), gradients=True)
+
+
+@pytest.mark.parametrize(("kind", "heads"), [("gdn", (2, 6)), ("kda", (3, 3))])
+def test_smaller_heads_as_views_among_nans(kind, op, heads):
+    x = make(kind, 67, heads=heads, sizes=(96, 72))
+    x["g"] = x["g"].bfloat16()
+    x.update({name: cases.among_nans(x[name]) for name in TOKENS})
+    x["q"] = torch.nn.functional.pad(x["q"], (1, 0))[..., 1:]  # which the copy engine cannot address
+    cases.check(op, x, gradients=True)
+
+
+@pytest.mark.parametrize("kind", ["kda"])
+def test_kda_on_its_lower_bound(kind, op):
+    x = make(kind, 70, heads=(4, 4), **BOUNDED)  # the norm of one head's d_A_log is too few numbers
+    x["g"][:, 16:40, :, ::2] += 12
+    cases.check(op, x, gradients=True)
+
+
+@both_kinds
+@pytest.mark.parametrize("gates", [[0], [-1.35], [-2.5, -0.01], [-10, -0.01], [-1000], [0, -6, -1000]], ids=str)
+def test_gates_of_every_strength(kind, op, gates):
+    x = make(kind, 80)
+    pattern = torch.arange(128) if kind == "kda" else torch.arange(80)[:, None] // 5
+    x["g"][:] = torch.tensor(gates)[pattern % len(gates)]
+    x["beta"][:, ::3] = 0
+    cases.check(op, x, gradients=True, vanishing=["d_g", "d_initial_state"] if -1000 in gates else [])
+
+
+@pytest.mark.gpu
+@both_kinds
+@pytest.mark.parametrize("lengths", [9000, [5000, 1, 3000, 70]], ids=["fixed", "packed"])
+def test_more_items_than_processors_give_the_portable_kernels_result_and_repeat(kind, op, lengths):
+    x = make(kind, lengths, **(FUSED if isinstance(lengths, list) else {}))
+    first = cases.results(op, x, gradients=True)
+    cases.assert_close(first, cases.results(cases.on("triton", cases.CHUNK[kind]), x, gradients=True), 8e-3)
+    for _ in range(5):
+        cases.assert_same_bits(first, cases.results(op, x, gradients=True))
+
+
+@pytest.mark.skipif(GPU, reason="tests the model")
+@pytest.mark.parametrize("kind", ["gdn"])
+@pytest.mark.parametrize("omitted", ["fence", "barrier", "store_wait"])
+def test_the_model_notices_a_missing_wait(kind, op, omitted, monkeypatch):
+    monkeypatch.setattr(gluon_model.Program, omitted, lambda *_: None)
+    with pytest.raises(AssertionError, match="races"):
+        cases.results(op, make(kind, 1, batch=3, heads=(1, 1)), gradients=True)

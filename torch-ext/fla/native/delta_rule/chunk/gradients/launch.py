@@ -1,0 +1,103 @@
+"""Allocating the gradients, and launching the kernel that finds them."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ....launch import launch
+from ...call import Inputs
+from ..plan import CHUNK
+from ..scan import Prepared
+from ..tokens import addressable, strided
+from .kernel import gradients
+
+
+class Scanned(NamedTuple):
+    d_o: Tensor
+    d_v: Tensor
+    errors: Tensor
+    states: Tensor
+    d_states: Tensor
+
+
+def _portable(call: Prepared, scale: float, scanned: Scanned, found: tuple[Tensor, ...], sums: Tensor | None) -> None:
+    x, plan, heads = call.x, call.plan, call.plan.heads
+    values, keys = plan.gradient_blocks()
+    running = found[:2]
+    if heads.HV > 4 * heads.H and plan.dtype != torch.float32:  # too many roundings for 16 bits
+        running = tuple(torch.empty_like(gradient, dtype=torch.float32) for gradient in running)
+    launch(
+        gradients,
+        x.q.device,
+        (plan.chunks * heads.H,),
+        *map(strided, scanned[:2]),
+        *scanned[2:],
+        *map(strided, (x.q, x.k, x.g)),
+        x.A_log,
+        x.dt_bias,
+        strided(x.beta),
+        call.work.scales,
+        call.work.levels,
+        *map(strided, (*running, *found)),
+        sums,
+        call.tables.chunks,
+        x.q.shape[1],
+        scale,
+        HEADS=heads,
+        ACT=plan.activations,
+        BV=values,
+        KB=keys,
+        num_stages=1,
+    )
+
+
+def _sm90(call: Prepared, scale: float, scanned: Scanned, found: tuple[Tensor, ...], sums: Tensor | None) -> None:
+    from .gdn_sm90 import gdn_gradients_sm90
+    from .kda_sm90 import kda_gradients_sm90
+    from .sm90 import with_layout
+
+    def tiles(tensor: Tensor) -> Any:
+        if not addressable(tensor):
+            tensor = tensor.clone(memory_format=torch.contiguous_format)
+        return with_layout(call.tiled(tensor, 2 * CHUNK))
+
+    x, plan, heads = call.x, call.plan, call.plan.heads
+    items = plan.chunks * heads.H
+    launch(
+        kda_gradients_sm90 if heads.per_channel else gdn_gradients_sm90,
+        x.q.device,
+        (min(items, plan.hardware.processors),),
+        *map(tiles, scanned[:2]),
+        *(with_layout(call.blocks(matrix, heads.VP)) for matrix in scanned[2:]),
+        *map(tiles, (x.q, x.k)),
+        tiles(x.g) if heads.per_channel else strided(x.g),
+        x.A_log,
+        x.dt_bias,
+        strided(x.beta),
+        call.work.scales,
+        *map(tiles, found[:2]),
+        *map(strided, found[2:]),
+        sums,
+        call.tables.chunks,
+        x.q.shape[1],
+        items,
+        scale,
+        HEADS=heads,
+        ACT=plan.activations,
+        num_warps=8,
+    )
+
+
+def input_gradients(call: Prepared, scale: float, scanned: Scanned, gluon: bool) -> Inputs:
+    """All but the initial state's. Those of A_log and dt_bias are float32, and None without the gate's activation."""
+    x, plan, heads = call.x, call.plan, call.plan.heads
+    dq, dk, dg, dbeta = (tensor.new_empty(tensor.shape) for tensor in (x.q, x.k, x.g, x.beta))
+    sums = None
+    if plan.activations.gate:
+        sums = call.work.scales.new_zeros(plan.chunks, heads.HV, 2, heads.BK if heads.per_channel else 1)
+    (_sm90 if gluon else _portable)(call, scale, scanned, (dq, dk, dg, dbeta), sums)
+    if sums is None:
+        return Inputs(dq, dk, scanned.d_v, dg, dbeta)
+    d_a_log, d_bias = sums.sum(0)[..., : heads.K].unbind(1)
+    return Inputs(dq, dk, scanned.d_v, dg, dbeta, d_a_log.sum(1), d_bias)
