@@ -49,7 +49,7 @@ class Pointer:
 
     def store(self, value, mask=True):
         memory, index, mask = self._select(mask)
-        memory[index] = value[mask].to(memory.dtype)
+        memory[index] = value.expand(mask.shape)[mask].to(memory.dtype)
 
 
 class Shared:
@@ -198,7 +198,7 @@ def _names(program, index, count):
         **{name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "int32", "int64", "sum", "max")},
         **{name: _elementwise(getattr(torch, name)) for name in ("abs", "exp", "exp2", "rsqrt", "where")},
         **{name: _elementwise(getattr(torch, name)) for name in ("maximum", "minimum")},
-        **dict.fromkeys(["SliceLayout", "SwizzledSharedLayout"], _nothing),
+        **dict.fromkeys(["DotOperandLayout", "SliceLayout", "SwizzledSharedLayout"], _nothing),
         PropagateNan=tl.PropagateNan,
         allocate_shared_memory=program.allocate,
         arange=lambda start, end, layout: tile(torch.arange(start, end, dtype=torch.int32)),
@@ -206,14 +206,15 @@ def _names(program, index, count):
         cast=tile,
         cdiv=lambda a, b: -(-a // b),
         condition=lambda holds, disable_licm: holds,
-        convert_layout=lambda x, layout: x,
+        convert_layout=lambda x, layout, assert_trivial=False: x,
         debug_barrier=program.barrier,
         full=lambda shape, value, dtype, layout: tile(torch.full(shape, value, dtype=dtype)),
         inline_asm_elementwise=_assembly,
+        join=lambda a, b: torch.stack([a, b], -1),
         load=Pointer.load,
         num_programs=lambda axis: count,
         program_id=lambda axis: tile(index),
-        range=lambda end, disable_licm: range(end),
+        range=lambda *bounds, **_: range(*bounds),
         reduce=lambda tiles, axis, add: [x.sum(axis) for x in tiles],
         static_range=range,
         store=Pointer.store,
@@ -228,6 +229,7 @@ def _names(program, index, count):
         "tma": program,
         "mbarrier": types.SimpleNamespace(**vars(Barrier), init=_nothing, MBarrierLayout=_nothing),
         "fence_async_shared": program.fence,
+        "mma_v2": lambda a, b, acc: a.float() @ b.float() + acc,
         "warpgroup_mma": program.mma,
         "warpgroup_mma_wait": program.mma_wait,
     }
@@ -260,7 +262,7 @@ def _plain(value, names):
     return value
 
 
-def run(kernel, device, grid, *args, num_warps, **constants):
+def run(kernel, device, grid, *args, num_warps=4, **constants):
     """Stands in for `launch`."""
     for index in range(grid[0]):
         program = Program()

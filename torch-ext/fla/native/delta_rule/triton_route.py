@@ -1,6 +1,6 @@
 """Our own kernels, which are imported only when they run.
 
-The "gluon" route is the "triton" route with Hopper's kernels for the inputs' gradients.
+The "gluon" route is the "triton" route with `Options.gluon` set: Hopper's kernels then take the stages they can.
 """
 
 from typing import Any
@@ -31,10 +31,10 @@ def gluon_unsupported(call: Call) -> str | None:
     return support.sm90_unsupported(call.x, call.options, call.hardware)
 
 
-def backward(call: Call, d_o: Tensor, d_final: Tensor | None, gluon: bool) -> Inputs:
+def backward(call: Call, d_o: Tensor, d_final: Tensor | None) -> Inputs:
     from .chunk.backward import backward
 
-    return backward(call.x, call.options, call.hardware, d_o, d_final, gluon=gluon)
+    return backward(call.x, call.options, call.hardware, d_o, d_final)
 
 
 def maps(call: Call) -> tuple[Tensor, Tensor]:
@@ -51,11 +51,11 @@ def state_gradient(call: Call, d_o: Tensor) -> Tensor:
 
 class _Chunked(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, call: Call, gluon: bool, *x: Tensor | None) -> tuple[Tensor | None, ...]:
+    def forward(ctx: Any, call: Call, *x: Tensor | None) -> tuple[Tensor | None, ...]:
         from .chunk.forward import forward, worth_keeping
 
         result, kept = forward(call.x, call.options, call.hardware, keep=worth_keeping(call.x, call.options))
-        ctx.options, ctx.hardware, ctx.gluon = call.options, call.hardware, gluon
+        ctx.options, ctx.hardware = call.options, call.hardware
         ctx.save_for_backward(*x, *(kept.flatten() if kept else ()))
         ctx.set_materialize_grads(False)
         return tuple(result)
@@ -70,16 +70,16 @@ class _Chunked(torch.autograd.Function):
         x, kept = Inputs(*saved[:count]), Kept.unflatten(saved[count:]) if saved[count:] else None
         if d_o is None:
             d_o = torch.zeros_like(x.v)
-        return None, None, *backward(x, ctx.options, ctx.hardware, d_o, d_final, kept, ctx.gluon)
+        return None, *backward(x, ctx.options, ctx.hardware, d_o, d_final, kept)
 
 
-def forward(call: Call, gluon: bool) -> Result:
+def forward(call: Call) -> Result:
     if call.recurrent:
         from .decode import Decoder
 
         return Result(*Decoder(call)(call.x))
     if needs_grad(*call.x):
-        return Result(*_Chunked.apply(call, gluon, *call.x))
+        return Result(*_Chunked.apply(call, *call.x))
     from .chunk.forward import forward
 
     return forward(call.x, call.options, call.hardware)[0]

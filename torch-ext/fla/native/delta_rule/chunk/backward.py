@@ -14,17 +14,9 @@ from .scan import Prepared, channels_last, dense_where_needed, prepare_call, run
 
 
 def backward(
-    x: Inputs,
-    options: Options,
-    hardware: Hardware,
-    d_o: Tensor,
-    d_final: Tensor | None,
-    kept: Kept | None = None,
-    gluon: bool = False,
+    x: Inputs, options: Options, hardware: Hardware, d_o: Tensor, d_final: Tensor | None, kept: Kept | None = None
 ) -> Inputs:
-    """The gradient of each input, in its shape and type. Needs at least one token.
-
-    `gluon` takes Hopper's gradient kernel, which `support.sm90_unsupported` must have allowed."""
+    """The gradient of each input, in its shape and type. Needs at least one token."""
     if kept is None:
         call = prepare_call(x, options, hardware, backward=True)
         start, maps = split.forward_starts(call)
@@ -42,7 +34,7 @@ def backward(
     d_initial = None if x.initial_state is None else call.empty_states(plan.sequences)
     run_scan(call, d_o, d_start, end=d_initial, out=d_v, states=d_states, reverse=True)
 
-    grads = input_gradients(call, float(options.scale), Scanned(d_o, d_v, errors, states, d_states), gluon)
+    grads = input_gradients(call, float(options.scale), Scanned(d_o, d_v, errors, states, d_states))
     clear_padding(plan, call.x.cu_seqlens, *grads[:5])
     return Inputs(*grads[:5], *map(_like, (grads.A_log, grads.dt_bias, d_initial), x[5:8]))
 

@@ -59,10 +59,24 @@ class Plan(NamedTuple):
     may_split: bool  # some length would be split, with the rest of the call as it is
     backward: bool  # `prepare` also leaves what only the gradients need
     crowded: bool  # there are enough segments to give each processor a wide tile
+    gluon: bool  # Hopper's kernels take the stages that they can
 
     @property
     def split(self) -> bool:
         return self.segments > self.sequences
+
+    @property
+    def gluon_prepare(self) -> bool:
+        return self.gluon and self.heads.per_channel and self.activations.l2norm
+
+    @property
+    def gluon_gradients(self) -> bool:
+        return self.gluon and (not self.heads.per_channel or self.heads.HV == self.heads.H)
+
+    @property
+    def needs_levels(self) -> bool:
+        """Whether one of KDA's Triton kernels runs, and so reads their table."""
+        return self.heads.per_channel and not (self.gluon_prepare and (self.gluon_gradients or not self.backward))
 
     def scan_tiling(self, token_tiles: int, stores_states: bool) -> Tiling:
         """For a scan that reads `token_tiles` tiles of [64, BK] in each step."""
@@ -113,4 +127,17 @@ def make_plan(x: Inputs, options: Options, hardware: Hardware, backward: bool = 
         sequences = x.cu_seqlens.shape[0] - 1
         slots, segments = chunks + sequences - 1, cdiv(chunks, span) + sequences - 1
     crowded = may_split or sequences * HV * (heads.VP // 64) > hardware.processors
-    return Plan(heads, activations, hardware, x.q.dtype, sequences, slots, span, segments, may_split, backward, crowded)
+    return Plan(
+        heads,
+        activations,
+        hardware,
+        x.q.dtype,
+        sequences,
+        slots,
+        span,
+        segments,
+        may_split,
+        backward,
+        crowded,
+        options.gluon,
+    )

@@ -169,8 +169,14 @@ def prepare(x: Inputs, scale: float, plan: Plan, tables: Tables) -> ws.Workspace
     narrow = plan.activations.l2norm and plan.dtype != torch.float32
     inputs = strided(x.q), strided(x.k), strided(x.g), x.A_log, x.dt_bias, strided(x.beta)
     outputs = (work.mixers, *work[2:]) if heads.per_channel else work[:4]
-    args = *inputs, *outputs, tables.chunks, x.q.shape[1], scale
-    constants = {"HEADS": heads, "ACT": plan.activations, "num_stages": 1}
+    rest, constants = (tables.chunks, x.q.shape[1], scale), {"HEADS": heads, "ACT": plan.activations}
+    if plan.gluon_prepare:
+        from .sm90.kda_prepare import prepare_kda_sm90
+
+        grid = (plan.chunks * heads.HV,)
+        launch(prepare_kda_sm90, device, grid, *inputs, *outputs[:-1], *rest, **constants)
+        return work
+    args, constants = (*inputs, *outputs, *rest), {**constants, "num_stages": 1}
     if narrow and not heads.per_channel and plan.hardware.kind != "rocm":
         launch(prepare_gdn_in_a_warp, device, (plan.chunks * heads.H,), *args, **constants, num_warps=1)
     else:

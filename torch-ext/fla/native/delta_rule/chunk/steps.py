@@ -54,9 +54,10 @@ def inverse_norm(squares, ACT: tl.constexpr):
 
 
 @triton.jit
-def load_beta(Beta, at, hv, ACT: tl.constexpr):
-    beta = write_strength(load_scalars(Beta, at, hv), ACT.beta_sigmoid)
-    return tl.where(tl.arange(0, 64) < at[2], beta, 0.0)
+def load_beta(Beta, at, hv, ACT: tl.constexpr, o_token=None):
+    if o_token is None:
+        o_token = tl.arange(0, 64)
+    return tl.where(o_token < at[2], write_strength(load_scalars(Beta, at, hv, o_token), ACT.beta_sigmoid), 0.0)
 
 
 @triton.jit

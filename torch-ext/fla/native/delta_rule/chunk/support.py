@@ -22,7 +22,7 @@ def unsupported(x: Inputs, options: Options, hardware: Hardware) -> str | None:
 
 
 def sm90_unsupported(x: Inputs, options: Options, hardware: Hardware) -> str | None:
-    """Why the backward cannot take Hopper's gradient kernels."""
+    """Why none of Hopper's own kernels can take part in this call."""
     if hardware.arch != "sm90":
         return f"needs sm90, got {hardware.arch or hardware.kind}"
     (H, K), (HV, V) = x.k.shape[2:], x.v.shape[2:]
@@ -30,8 +30,8 @@ def sm90_unsupported(x: Inputs, options: Options, hardware: Hardware) -> str | N
         return f"needs bfloat16 and a gate of at most 32 bits, got {x.q.dtype} and {x.g.dtype}"
     if not all(64 < size <= 128 and size % 8 == 0 for size in (K, V)):
         return f"needs K and V to be multiples of 8 from 72 to 128, got K={K} and V={V}"
-    if x.g.ndim == 4 and HV != H:
-        return f"needs one value head for each qk head with KDA, got HV={HV} and H={H}"
+    if x.g.ndim == 4 and HV != H and not options.l2norm:
+        return f"needs use_qk_l2norm_in_kernel=True for KDA with grouped value heads, got HV={HV} and H={H}"
     return gluon_unsupported(hardware) or unsupported(x, options, hardware)
 
 

@@ -65,7 +65,7 @@ def allocate(plan: Plan, like: torch.Tensor) -> Workspace:
         like.new_empty(records, _TRIANGLE.value) if plan.backward else None,
         like.new_empty(records, _scales_size.fn(plan.heads), dtype=torch.float32),
         like.new_empty(records * 3 * CHUNK, plan.heads.BK) if plan.heads.per_channel else None,
-        make_table(like, sums) if plan.heads.per_channel else None,
+        make_table(like, sums) if plan.needs_levels else None,
     )
 
 
@@ -105,9 +105,8 @@ def load_key_tile(Tiles, record, WHICH: tl.constexpr, HEADS: tl.constexpr):
 
 
 @triton.jit
-def triangle(Triangles, record, first_row: tl.constexpr = 0, ROWS: tl.constexpr = 64):
-    """The addresses and mask of ROWS rows of an upper triangle."""
-    row, column = first_row + tl.arange(0, ROWS)[:, None], tl.arange(0, 64)[None, :]
+def triangle_entries(Triangles, record, row, column):
+    """The addresses of some entries of an upper triangle, and which of them are stored."""
     band, BANDS = row // _GRAIN, 64 // _GRAIN
     before = _GRAIN * (band * (2 * BANDS + 1 - band) // 2) + row % _GRAIN * (BANDS - band)
     start = Triangles + tl.cast(record, tl.int64) * _TRIANGLE
@@ -116,13 +115,14 @@ def triangle(Triangles, record, first_row: tl.constexpr = 0, ROWS: tl.constexpr 
 
 @triton.jit
 def load_triangle(Triangles, record):
-    p_triangle, m_triangle = triangle(Triangles, record)
+    p_triangle, m_triangle = triangle_entries(Triangles, record, tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :])
     return tl.load(p_triangle, m_triangle, 0.0)
 
 
 @triton.jit
 def store_triangle(Triangles, record, rows, first_row: tl.constexpr = 0):
-    p_triangle, m_triangle = triangle(Triangles, record, first_row, rows.shape[0])
+    row, column = first_row + tl.arange(0, rows.shape[0])[:, None], tl.arange(0, 64)[None, :]
+    p_triangle, m_triangle = triangle_entries(Triangles, record, row, column)
     tl.store(p_triangle, rows, m_triangle)
 
 

@@ -53,9 +53,9 @@ def _portable(call: Prepared, scale: float, scanned: Scanned, found: tuple[Tenso
 
 
 def _sm90(call: Prepared, scale: float, scanned: Scanned, found: tuple[Tensor, ...], sums: Tensor | None) -> None:
-    from .gdn_sm90 import gdn_gradients_sm90
-    from .kda_sm90 import kda_gradients_sm90
-    from .sm90 import with_layout
+    from ..sm90.gdn_gradients import gdn_gradients_sm90
+    from ..sm90.kda_gradients import kda_gradients_sm90
+    from ..sm90.persistent import with_layout
 
     def tiles(tensor: Tensor) -> Any:
         if not addressable(tensor):
@@ -89,14 +89,14 @@ def _sm90(call: Prepared, scale: float, scanned: Scanned, found: tuple[Tensor, .
     )
 
 
-def input_gradients(call: Prepared, scale: float, scanned: Scanned, gluon: bool) -> Inputs:
+def input_gradients(call: Prepared, scale: float, scanned: Scanned) -> Inputs:
     """All but the initial state's. Those of A_log and dt_bias are float32, and None without the gate's activation."""
     x, plan, heads = call.x, call.plan, call.plan.heads
     dq, dk, dg, dbeta = (tensor.new_empty(tensor.shape) for tensor in (x.q, x.k, x.g, x.beta))
     sums = None
     if plan.activations.gate:
         sums = call.work.scales.new_zeros(plan.chunks, heads.HV, 2, heads.BK if heads.per_channel else 1)
-    (_sm90 if gluon else _portable)(call, scale, scanned, (dq, dk, dg, dbeta), sums)
+    (_sm90 if plan.gluon_gradients else _portable)(call, scale, scanned, (dq, dk, dg, dbeta), sums)
     if sums is None:
         return Inputs(dq, dk, scanned.d_v, dg, dbeta)
     d_a_log, d_bias = sums.sum(0)[..., : heads.K].unbind(1)

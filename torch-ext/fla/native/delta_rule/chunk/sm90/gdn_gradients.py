@@ -1,4 +1,4 @@
-"""GDN's gradients on Hopper, by the arithmetic of `gdn`. A group's sums stay in registers."""
+"""GDN's gradients, by the arithmetic of `gradients.gdn`. A group's sums stay in registers."""
 
 import triton.language as tl
 from triton.experimental import gluon
@@ -6,23 +6,21 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 
 from .. import workspace as ws
+from ..gradients.activations import store_beta_gradient, through_gate
+from ..gradients.gdn import frexp
 from ..steps import gate_parameters
 from ..tokens import load_scalars, store_scalars
-from .activations import store_beta_gradient, through_gate
-from .gdn import frexp
-from .sm90 import (
-    MATRIX,
+from .operands import MATRIX, keep, publish
+from .persistent import (
     READERS,
     TOKENS,
     WIDE,
     WRITERS,
     allocate,
     half_sums,
-    keep,
     matrix,
     new_barrier,
     place_of,
-    publish,
     read,
     row_sums,
     start_loads,

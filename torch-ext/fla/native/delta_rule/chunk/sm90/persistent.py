@@ -1,4 +1,4 @@
-"""What the two Gluon kernels for Hopper share. They take bfloat16, with K and V of 65 to 128.
+"""What the two gradient kernels share.
 
 One program stays on each processor and goes through many chunks. Its two warp groups each hold 64 of the key channels.
 A tile's next load starts as soon as the last product has read it, so memory stays busy during the arithmetic.
@@ -8,14 +8,14 @@ An item is a chunk of a qk head, and a place is `find_chunk`'s. A tile is shaped
 
 from typing import Any
 
-import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma, warpgroup_mma
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 from triton.tools.ragged_tma import to_ragged_indices
 
 from ..pieces import find_chunk
+from .operands import product, widen
 
 WIDE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 64, 16]))  # [tokens, key channels]
 TOKENS = gl.constexpr(gl.SliceLayout(1, WIDE.value))
@@ -23,7 +23,6 @@ CHANNELS = gl.constexpr(gl.SliceLayout(0, WIDE.value))
 PAIRS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 32, 16]))  # [writers, readers]
 WRITERS = gl.constexpr(gl.SliceLayout(1, PAIRS.value))
 READERS = gl.constexpr(gl.SliceLayout(0, PAIRS.value))
-MATRIX = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 _TILE_BYTES = gl.constexpr(64 * 128 * 2)
 _LAYOUTS = {(size, rank): gl.NVMMASharedLayout(128, 8 * size, rank=rank) for size in (2, 4) for rank in (2, 4, 5)}
 # Their names changed after Triton 3.6.
@@ -44,61 +43,10 @@ def allocate(X):
 
 
 @gluon.jit
-def hold(x):
-    """`x` in shared memory, which is free again after its last use."""
-    return gl.allocate_shared_memory(x.dtype, x.shape, MATRIX, x)
-
-
-@gluon.jit
 def new_barrier():
     barrier = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
     mbarrier.init(barrier, count=1)
     return barrier
-
-
-@gluon.jit
-def publish():
-    """Lets the tensor cores and the copy engine see what the threads have stored, or overwrite what they have read."""
-    fence_async_shared()
-    tl.debug_barrier()
-
-
-@gluon.jit
-def product(a, b, LAYOUT: gl.constexpr, is_async: gl.constexpr = False):
-    zeros = gl.full([64, b.shape[1]], 0, gl.float32, LAYOUT)
-    return warpgroup_mma(a, b, zeros, use_acc=False, is_async=is_async)
-
-
-@gluon.jit
-def keep(x, COMPARISON: gl.constexpr, bound):
-    """Zeros the entries of a 16-bit [64, 64] `x`, infinite or not, unless their column is "lt" or "ge" the row's bound.
-
-    It takes one instruction for each entry, and `gl.where` four.
-    """
-    column = gl.arange(0, 64, gl.SliceLayout(0, x.type.layout))[None, :]
-    own = column & (0b100110 if x.type.layout == PAIRS else 0b110)  # the thread's part: the rest is a constant
-    return gl.inline_asm_elementwise(
-        "{ .reg .b32 mask; set." + COMPARISON + ".u32.f16x2 mask, $2, $3; and.b32 $0, $1, mask; }",
-        "=r,r,r,r",
-        [x, (column ^ own).to(gl.float16), (bound[:, None] - own).to(gl.float16)],
-        x.dtype,
-        is_pure=False,
-        pack=2,
-    )
-
-
-@gluon.jit
-def narrow(x):
-    """To bfloat16. Where a plain cast's result is widened again, LLVM casts one entry at a time, at a quarter speed."""
-    return gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], gl.bfloat16, is_pure=True, pack=2)
-
-
-@gluon.jit
-def widen(x):
-    """From bfloat16. Being impure, it is done again at each use, and so `x` stays in half the registers."""
-    return gl.inline_asm_elementwise(
-        "{ shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000; }", "=&r,=r,r", [x], gl.float32, is_pure=False, pack=2
-    )
 
 
 @gluon.jit

@@ -1,4 +1,4 @@
-"""KDA's gradients on Hopper, by the arithmetic of `kda`, for one value head to a qk head.
+"""KDA's gradients, by the arithmetic of `gradients.kda`, for one value head to a qk head.
 
 Shared memory is full: the levels' operands take the place of dO, dV and Z^T, and dq and dk that of q and k.
 """
@@ -10,10 +10,11 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warp
 
 from .. import levels
 from .. import workspace as ws
+from ..gradients.activations import store_beta_gradient, through_gate
 from ..steps import activate_gate, gate_parameters, halves
 from ..tokens import first_row, load_scalars
-from .activations import store_beta_gradient, through_gate
-from .sm90 import (
+from .operands import hold, keep, narrow, product, publish, tokens_before, tokens_from, widen
+from .persistent import (
     CHANNELS,
     PAIRS,
     READERS,
@@ -22,14 +23,9 @@ from .sm90 import (
     WRITERS,
     allocate,
     half_sums,
-    hold,
-    keep,
     matrix,
-    narrow,
     new_barrier,
     place_of,
-    product,
-    publish,
     read,
     start_loads,
     start_products,
@@ -37,22 +33,10 @@ from .sm90 import (
     start_stores,
     start_values,
     through_norms,
-    widen,
 )
 
 _LEFT = gl.constexpr(gl.DotOperandLayout(0, WIDE.value, 2))
 _ROWS = gl.constexpr(gl.SliceLayout(1, _LEFT.value))
-
-
-@gluon.jit
-def _tokens_before(bound, DTYPE: gl.constexpr):
-    """A left operand whose rows sum over the tokens before their `bound`."""
-    return keep(gl.full([64, 64], 1, DTYPE, _LEFT), "lt", bound)
-
-
-@gluon.jit
-def _tokens_from(bound, DTYPE: gl.constexpr):
-    return keep(gl.full([64, 64], 1, DTYPE, _LEFT), "ge", bound)
 
 
 @gluon.jit
@@ -70,7 +54,9 @@ def _through_levels(sums, dp, da, q, k, gates, beta, operands):
     level = gl.cast(levels.LEVELS - 1, gl.int32)
     while tl.condition(level >= 0, disable_licm=True):
         row = gl.arange(0, 64, _ROWS)
-        spans = _tokens_before(row + 1, gl.float16) - _tokens_before((row >> level | 1) << level, gl.float16)
+        spans = tokens_before(row + 1, gl.float16, _LEFT) - tokens_before(
+            (row >> level | 1) << level, gl.float16, _LEFT
+        )
         from_anchor = product(spans, gates, WIDE)
         last = gl.max(gl.abs(from_anchor)) <= levels.WIDE_RANGE
         reads = (gl.arange(0, 64, TOKENS) >> level) & 1 == 1
@@ -175,11 +161,11 @@ def kda_gradients_sm90(
         gates = hold(gates.to(gl.float16))
         publish()
         # The decay's gradient belongs to every gate, so it joins both the sum before a token and the sum from it on.
-        dk_write *= gl.exp2(product(_tokens_from(row + 1, gl.float16), gates, WIDE)) * k_norm[:, None]
+        dk_write *= gl.exp2(product(tokens_from(row + 1, gl.float16, _LEFT), gates, WIDE)) * k_norm[:, None]
         by_writing = read(k) * dk_write
         dbeta = half_sums(by_writing)
         by_writing = hold((by_writing * beta[:, None] + widen(by_decay)).to(gl.bfloat16))
-        reading = gl.exp2(product(_tokens_before(row + 1, gl.float16), gates, WIDE))
+        reading = gl.exp2(product(tokens_before(row + 1, gl.float16, _LEFT), gates, WIDE))
         dq *= reading * (q_norm * scale)[:, None]
         dk *= reading * -k_norm[:, None]
         sums = dq, dk + dk_write * beta[:, None], dbeta, widen(by_decay) + read(q) * dq + read(k) * dk
@@ -194,8 +180,8 @@ def kda_gradients_sm90(
         high, low = hold(high), hold(low)
         publish()
         start_stores((DQ, DK), keys, at, h)
-        onwards = _tokens_from(row, gl.bfloat16)
-        dg = product(_tokens_before(row, gl.bfloat16), by_writing, WIDE)
+        onwards = tokens_from(row, gl.bfloat16, _LEFT)
+        dg = product(tokens_before(row, gl.bfloat16, _LEFT), by_writing, WIDE)
         dg = warpgroup_mma(onwards, high, warpgroup_mma(onwards, low, dg))
         dg = through_gate(Sums, record, o_key, _raw_gate(keys[2], ALog, DtBias, at, h, HEADS), dg, HEADS, ACT)
         p_dg = first_row(DG, at, h) + o_token[:, None] * DG[3] + o_key[None, :]

@@ -1,4 +1,4 @@
-"""Hopper's gradient kernels: their guard and compilation anywhere, and their results on that card or a model of it."""
+"""Hopper's own kernels: their guard and compilation anywhere, and their results on that card or a model of it."""
 
 import dataclasses
 
@@ -6,8 +6,10 @@ import pytest
 import torch
 from fla_bundle.native.delta_rule import routes, triton_route
 from fla_bundle.native.delta_rule.call import Call, Inputs, Options
+from fla_bundle.native.delta_rule.chunk import prepare
 from fla_bundle.native.delta_rule.chunk.gradients import launch
 from fla_bundle.native.hardware import Hardware
+from fla_bundle.native.launch import launch as start_kernel
 from support import delta_rule as cases
 from support import gluon_model
 from support.bfloat16 import bfloat16_arithmetic  # noqa: F401
@@ -21,11 +23,11 @@ def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def make_call(kda=False, K=128, V=128, dtype=torch.bfloat16, hardware=HOPPER, recurrent=False, **tensors):
+def make_call(kda=False, K=128, V=128, dtype=torch.bfloat16, hardware=HOPPER, recurrent=False, l2norm=True, **tensors):
     q, v = empty(1, 100, 64 if kda else 32, K, dtype=dtype), empty(1, 100, 64, V, dtype=dtype)
     x = Inputs(q, q, v, empty(1, 100, 64, *[K] * kda, dtype=torch.float32), empty(1, 100, 64))._replace(**tensors)
     fused = {"gate_activation": True, "beta_sigmoid": 2.0} if x.A_log is not None else {}
-    return Call("op", x, Options(0.1, l2norm=True, **fused), hardware, recurrent)
+    return Call("op", x, Options(0.1, l2norm=l2norm, **fused), hardware, recurrent)
 
 
 @pytest.mark.parametrize(
@@ -33,7 +35,7 @@ def make_call(kda=False, K=128, V=128, dtype=torch.bfloat16, hardware=HOPPER, re
     [
         ({"hardware": dataclasses.replace(HOPPER, arch="sm100")}, "needs sm90"),
         ({"hardware": dataclasses.replace(HOPPER, triton=(3, 7))}, "needs Triton"),
-        ({"g": empty(1, 100, 64, 128)}, "one value head"),
+        ({"g": empty(1, 100, 64, 128), "l2norm": False}, "grouped value heads"),
         ({"g": empty(1, 100, 64, dtype=torch.float64)}, "32 bits"),
         ({"dtype": torch.float16}, "bfloat16"),
         ({"K": 64}, "K=64"),
@@ -58,32 +60,37 @@ def launches(hardware, kda):
     for change in {}, {**every, "K": 96, "cu_seqlens": empty(3, dtype=torch.int32)}:
         call = make_call(kda, hardware=hardware, **change)
         routes.backward("gluon", call, call.x.v, None)
+    routes.forward("gluon", call)
 
 
 @pytest.mark.parametrize("newest_triton", [False, True])
 @pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
 def test_they_compile_and_fit(kda, newest_triton):
     kernels = compile_elsewhere("sm90", launches, kda, newest_triton=newest_triton, only="_sm90")
-    assert len(kernels) == 2
+    assert len(kernels) == (5 if kda else 2)
     for kernel in kernels:
         assert kernel.shared <= HOPPER.shared_bytes
-        assert all(name in kernel.assembly for name in ("wgmma.mma_async", "cp.async.bulk.tensor"))
+        assert "wgmma.mma_async" in kernel.assembly
 
 
 @pytest.fixture
 def op(kind, monkeypatch, bfloat16_arithmetic):  # noqa: F811
-    """The op on the Gluon route. Without a GPU, the model takes that kernel and the interpreter the others."""
+    """The op on the Gluon route. Without a GPU, the model takes those kernels and the interpreter the others."""
     if GPU and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs sm90")
     if not GPU:
         on_hopper = launch._sm90
+
+        def run(kernel, *args, **constants):
+            (gluon_model.run if kernel.__name__.endswith("_sm90") else start_kernel)(kernel, *args, **constants)
 
         def modelled(call, *others):
             hardware = dataclasses.replace(HOPPER, processors=2)  # so that a program takes several items
             on_hopper(call._replace(plan=call.plan._replace(hardware=hardware)), *others)
 
         monkeypatch.setattr(triton_route.support, "sm90_unsupported", lambda *_: None)
-        monkeypatch.setattr(launch, "launch", gluon_model.run)
+        for module in launch, prepare:
+            monkeypatch.setattr(module, "launch", run)
         monkeypatch.setattr(launch, "_sm90", modelled)
     return cases.on("gluon", cases.CHUNK[kind])
 
@@ -104,7 +111,7 @@ def test_gradients(kind, op, lengths, options):
     cases.check(op, make(kind, lengths, **options), gradients=True)
 
 
-@pytest.mark.parametrize(("kind", "heads"), [("gdn", (2, 6)), ("kda", (3, 3))])
+@pytest.mark.parametrize(("kind", "heads"), [("gdn", (2, 6)), ("kda", (3, 3)), ("kda", (1, 2))])
 def test_smaller_heads_as_views_among_nans(kind, op, heads):
     x = make(kind, 67, heads=heads, sizes=(96, 72))
     x["g"] = x["g"].bfloat16()
@@ -128,6 +135,28 @@ def test_gates_of_every_strength(kind, op, gates):
     x["g"][:] = torch.tensor(gates)[pattern % len(gates)]
     x["beta"][:, ::3] = 0
     cases.check(op, x, gradients=True, vanishing=["d_g", "d_initial_state"] if -1000 in gates else [])
+
+
+@pytest.mark.parametrize("kind", ["kda"])
+@pytest.mark.parametrize("beta", [0.996, 1.98])
+def test_kda_with_one_key_repeated(kind, op, beta):
+    x = make(kind, 200)
+    x["k"][:], x["beta"][:], x["g"][:] = x["k"][:, :1].clone(), beta, -0.001
+    actual = cases.results(op, x)
+    assert all(tensor.isfinite().all() for tensor in actual.values())
+    if beta < 1:
+        cases.assert_close(actual, cases.results(cases.exact, x), 4e-2)
+
+
+@pytest.mark.parametrize("kind", ["kda"])
+def test_kda_leaves_earlier_outputs_bit_for_bit(kind, op):
+    x, other = make(kind, 64), make(kind, 64, seed=1)
+    other["g"] *= 300
+    o = op(**x)[0]
+    for t in 1, 9, 16, 37, 63:
+        again = op(**{**x, **{name: torch.cat([x[name][:, :t], other[name][:, t:]], 1) for name in TOKENS}})[0]
+        assert torch.equal(again[:, :t], o[:, :t])
+        assert not torch.equal(again[:, t], o[:, t])
 
 
 @pytest.mark.gpu

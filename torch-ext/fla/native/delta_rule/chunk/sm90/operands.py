@@ -1,0 +1,83 @@
+"""Making the operands of Hopper's matrix products: casts, masks, and their way through shared memory."""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
+
+MATRIX = gl.constexpr(gl.NVMMASharedLayout(128, 16))
+
+
+@gluon.jit
+def hold(x):
+    """`x` in shared memory, which is free again after its last use."""
+    return gl.allocate_shared_memory(x.dtype, x.shape, MATRIX, x)
+
+
+@gluon.jit
+def publish():
+    """Lets the tensor cores and the copy engine see what the threads have stored, or overwrite what they have read."""
+    fence_async_shared()
+    tl.debug_barrier()
+
+
+@gluon.jit
+def product(a, b, LAYOUT: gl.constexpr, is_async: gl.constexpr = False):
+    zeros = gl.full([64, b.shape[1]], 0, gl.float32, LAYOUT)
+    return warpgroup_mma(a, b, zeros, use_acc=False, is_async=is_async)
+
+
+@gluon.constexpr_function
+def _splits_columns(layout):
+    return getattr(layout, "warps_per_cta", [1, 1])[1] == 2
+
+
+@gluon.jit
+def keep(x, COMPARISON: gl.constexpr, bound):
+    """Zeros the entries of a 16-bit [64, 64] `x`, infinite or not, unless their column is "lt" or "ge" the row's bound.
+
+    It takes one instruction for each entry, and `gl.where` four.
+    """
+    column = gl.arange(0, 64, gl.SliceLayout(0, x.type.layout))[None, :]
+    own = column & (0b100110 if _splits_columns(x.type.layout) else 0b110)  # the thread's part: the rest is a constant
+    return gl.inline_asm_elementwise(
+        "{ .reg .b32 mask; set." + COMPARISON + ".u32.f16x2 mask, $2, $3; and.b32 $0, $1, mask; }",
+        "=r,r,r,r",
+        [x, (column ^ own).to(gl.float16), (bound[:, None] - own).to(gl.float16)],
+        x.dtype,
+        is_pure=False,
+        pack=2,
+    )
+
+
+@gluon.jit
+def tokens_before(bound, DTYPE: gl.constexpr, LEFT: gl.constexpr):
+    """A left operand whose rows sum over the tokens before their `bound`."""
+    return keep(gl.full([64, 64], 1, DTYPE, LEFT), "lt", bound)
+
+
+@gluon.jit
+def tokens_from(bound, DTYPE: gl.constexpr, LEFT: gl.constexpr):
+    return keep(gl.full([64, 64], 1, DTYPE, LEFT), "ge", bound)
+
+
+@gluon.jit
+def narrow(x, HALF: gl.constexpr = False):
+    """To bfloat16 or float16. If a plain cast is widened again, LLVM casts and keeps each entry on its own."""
+    if HALF:
+        x = gl.inline_asm_elementwise("cvt.rn.f16x2.f32 $0, $2, $1;", "=r,r,r", [x], gl.float16, True, pack=2)
+    else:
+        x = gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], gl.bfloat16, True, pack=2)
+    return x
+
+
+@gluon.jit
+def widen(x):
+    """From 16 bits. Being impure, it is done again at each use, and so `x` stays in half the registers."""
+    if x.dtype == gl.bfloat16:
+        ASSEMBLY: gl.constexpr = (
+            "{ .reg .b32 both; mov.b32 both, $2; shl.b32 $0, both, 16; and.b32 $1, both, 0xffff0000; }"
+        )
+    else:
+        ASSEMBLY: gl.constexpr = "{ .reg .f16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"
+    return gl.inline_asm_elementwise(ASSEMBLY, "=r,=r,r", [x], gl.float32, is_pure=False, pack=2)
