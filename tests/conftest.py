@@ -1,5 +1,6 @@
 """Tests run on the GPU where there is one. Elsewhere the same kernels run in Triton's interpreter."""
 
+import importlib
 import os
 
 import pytest
@@ -10,6 +11,12 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 torch.set_num_threads(1)
 import_source_tree()
+
+
+@pytest.fixture(autouse=True)
+def nothing_to_replay():
+    """A recording would outlive what an earlier test patched."""
+    importlib.import_module("fla_bundle.native.replay")._replays.clear()
 
 
 def pytest_runtest_setup(item):

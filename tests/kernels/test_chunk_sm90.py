@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 import torch
+from fla_bundle.native import replay
 from fla_bundle.native.delta_rule import routes, triton_route
 from fla_bundle.native.delta_rule.call import Call, Inputs, Options
 from fla_bundle.native.delta_rule.chunk import prepare
@@ -92,6 +93,7 @@ def op(kind, monkeypatch, bfloat16_arithmetic):  # noqa: F811
         for module in launch, prepare:
             monkeypatch.setattr(module, "launch", run)
         monkeypatch.setattr(launch, "_sm90", modelled)
+        monkeypatch.setattr(replay, "_replay_of", lambda *_: None)  # a recording would miss what the model runs
     return cases.on("gluon", cases.CHUNK[kind])
 
 

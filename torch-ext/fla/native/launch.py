@@ -5,7 +5,8 @@ compiled kernel under a key that is at least as fine as Triton's own, and start 
 """
 
 import threading
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +14,23 @@ from torch import Tensor
 Compiled = tuple[Any, tuple[Any, ...]]  # Triton's compiled kernel, and the constexprs that end its arguments
 _compiled: dict[tuple[Any, ...], Compiled] = {}
 _compiling = threading.Lock()
-_thread = threading.local()
+
+
+class Launched(NamedTuple):
+    kernel: Any
+    device: torch.device
+    grid: tuple[int, ...]
+    args: tuple[Any, ...]
+    constants: dict[str, Any]
+    compiled: Compiled | None
+
+
+class _Thread(threading.local):
+    has_context = False
+    notes: list[Any] | None = None  # of the launches and allocations, while `replay` records them
+
+
+thread = _Thread()
 
 
 def _lower(args: tuple[Any, ...], traits: list[Any]) -> list[Any]:
@@ -41,33 +58,55 @@ def _lower(args: tuple[Any, ...], traits: list[Any]) -> list[Any]:
     return lowered
 
 
+def ready(device: torch.device) -> bool:
+    """Whether this thread can start a kernel on `device` without switching to it."""
+    if device.type != "cuda":
+        return True
+    if device.index != torch._C._cuda_getDevice():
+        return False
+    if not thread.has_context:
+        # Triton encodes TMA descriptors before it gives a new thread a context. Any call of the runtime does that.
+        torch.cuda.is_current_stream_capturing()
+        thread.has_context = True
+    return True
+
+
+def start(known: Compiled, device: torch.device, grid: tuple[int, ...], lowered: Sequence[Any]) -> None:
+    """Start a compiled kernel on a device that is `ready`, with addresses for its tensors."""
+    compiled, tail = known
+    x, y, z = (*grid, 1, 1)[:3]
+    stream = torch._C._cuda_getCurrentRawStream(device.index)
+    compiled.run(x, y, z, stream, compiled.function, compiled.packed_metadata, None, None, None, *lowered, *tail)
+
+
+def _compiles(device: torch.device) -> bool:
+    """Elsewhere the interpreter runs a kernel."""
+    return device.type == "cuda"
+
+
 def launch(kernel: Any, device: torch.device, grid: tuple[int, ...], *args: Any, **constants: Any) -> Compiled | None:
     """Run `kernel`, or with an empty grid only compile it.
 
     `args` are its run-time arguments; `constants` are its constexprs, which come last, and Triton's options.
     """
-    if device.type != "cuda":
-        kernel[grid](*args, **constants)
-        return None
-    index = device.index
-    if index != torch._C._cuda_getDevice():
-        with torch.cuda.device(index):
+    if not ready(device):
+        with torch.cuda.device(device):
             return launch(kernel, device, grid, *args, **constants)
-    if not hasattr(_thread, "has_context"):
-        # Triton encodes TMA descriptors before it gives a new thread a context. Any call of the runtime does that.
-        torch.cuda.is_current_stream_capturing()
-        _thread.has_context = True
-    traits = [kernel.fn, index]
-    lowered = _lower(args, traits)
-    key = (*traits, *constants.items())
-    known = _compiled.get(key)
-    if known is None:
-        with _compiling:
-            compiled = kernel[grid](*args, **constants)
-        _compiled[key] = compiled, tuple(constants.get(p.name, p.default) for p in kernel.params[len(args) :])
-        return _compiled[key]
-    compiled, tail = known
-    x, y, z = (*grid, 1, 1)[:3]
-    stream = torch._C._cuda_getCurrentRawStream(index)
-    compiled.run(x, y, z, stream, compiled.function, compiled.packed_metadata, None, None, None, *lowered, *tail)
+    known = None
+    if _compiles(device):
+        traits = [kernel.fn, device.index]
+        lowered = _lower(args, traits)
+        key = (*traits, *constants.items())
+        known = _compiled.get(key)
+        if known is None:
+            with _compiling:
+                compiled = kernel[grid](*args, **constants)
+            tail = tuple(constants.get(p.name, p.default) for p in kernel.params[len(args) :])
+            known = _compiled[key] = compiled, tail
+        else:
+            start(known, device, grid, lowered)
+    else:
+        kernel[grid](*args, **constants)
+    if thread.notes is not None:
+        thread.notes.append(Launched(kernel, device, grid, args, constants, known))
     return known

@@ -56,7 +56,7 @@ class _Chunked(torch.autograd.Function):
 
         result, kept = forward(call.x, call.options, call.hardware, keep=worth_keeping(call.x, call.options))
         ctx.options, ctx.hardware = call.options, call.hardware
-        ctx.save_for_backward(*x, *(kept.flatten() if kept else ()))
+        ctx.save_for_backward(*x, *kept)
         ctx.set_materialize_grads(False)
         return tuple(result)
 
@@ -64,10 +64,9 @@ class _Chunked(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, d_o: Tensor | None, d_final: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         from .chunk.backward import backward
-        from .chunk.forward import Kept
 
         saved, count = ctx.saved_tensors, len(Inputs._fields)
-        x, kept = Inputs(*saved[:count]), Kept.unflatten(saved[count:]) if saved[count:] else None
+        x, kept = Inputs(*saved[:count]), saved[count:]
         if d_o is None:
             d_o = torch.zeros_like(x.v)
         return None, *backward(x, ctx.options, ctx.hardware, d_o, d_final, kept)

@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import importlib
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from ..hardware import Hardware
 from ..launch import launch
+from ..replay import empty, replayed
 from . import splits, triton_kernel
 from .arguments import Buffers, Results, Static, Strided
 from .call import Call
@@ -57,13 +59,14 @@ def _workspace(call: Call, slots: int, static: Static) -> Results:
     return Results(
         _strided(call.out),
         call.lse,
-        call.lse.new_empty((slots, static.rows, static.latent_width)),
-        call.lse.new_empty((slots, static.rows)),
-        call.lse.new_empty((slots, RECORD.value), dtype=torch.int32),
+        empty(call.lse, slots, static.rows, static.latent_width),
+        empty(call.lse, slots, static.rows),
+        empty(call.lse, slots, RECORD.value, dtype=torch.int32),
     )
 
 
-def decode(route: str, call: Call, hardware: Hardware) -> None:
+def _launches(tensors: Sequence[Any], numbers: tuple[Any, ...], route: str, hardware: Hardware) -> tuple[()]:
+    call = Call(*tensors, *numbers)
     if route == "gluon":
         kernel, tiling = _gluon_kernel(hardware.arch), gluon_tiling(call, hardware)
     else:
@@ -102,3 +105,8 @@ def decode(route: str, call: Call, hardware: Hardware) -> None:
         grid = plan.slots * merge_constants["WORKERS"], plan.lanes, kv_heads
         most_pieces = max(splits.MAX_SPLITS, width(plan.most_pieces))
         launch(combine, device, grid, results, **merge_constants, MOST_PIECES=most_pieces)
+    return ()
+
+
+def decode(route: str, call: Call, hardware: Hardware) -> None:
+    replayed(_launches, call[:-3], call[-3:], route, hardware)

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from ...hardware import Hardware
+from ...replay import empty, replayed
 from ..call import Inputs, Options, Result
 from . import split
 from .pieces import Tables, clear_padding
-from .scan import prepare_call, run_scan
+from .scan import dense_where_needed, prepare_call, run_scan
 from .workspace import Workspace
 
 
@@ -35,24 +36,28 @@ def worth_keeping(x: Inputs, options: Options) -> bool:
     return x.g.ndim == 3 or options.disable_recompute
 
 
-def forward(x: Inputs, options: Options, hardware: Hardware, keep: bool = False) -> tuple[Result, Kept | None]:
-    """Needs at least one token. The result has the same bits with `keep` and without."""
-    call = prepare_call(x, options, hardware, backward=keep)
+def _launches(tensors: Sequence[Any], options: Options, hardware: Hardware, keep: bool) -> tuple[Tensor | None, ...]:
+    call = prepare_call(Inputs(*tensors), options, hardware, backward=keep)
     x, plan = call.x, call.plan
     starts, maps = split.forward_starts(call)
     B = x.v.shape[0]
-    o = x.v.new_empty(x.v.shape)
+    o = empty(x.v, *x.v.shape)
     final = call.empty_states(plan.sequences) if options.output_final_state else None
     states = call.empty_states(B, plan.chunks // B, dtype=plan.dtype) if options.return_intermediate_states else None
     run_scan(call, x.v, starts, end=final, out=o, states=states)
     clear_padding(plan, x.cu_seqlens, o)
-    kept = Kept(call.tables, call.work._replace(writers=None), starts, maps) if keep else None
-    return Result(o, final, states), kept
+    return o, final, states, *(Kept(call.tables, call.work._replace(writers=None), starts, maps).flatten() * keep)
+
+
+def forward(x: Inputs, options: Options, hardware: Hardware, keep: bool = False) -> tuple[Result, Sequence[Any]]:
+    """The result, which has the same bits either way, and with `keep` a flattened `Kept`. Needs at least one token."""
+    found: Sequence[Any] = replayed(_launches, dense_where_needed(x, options), options, hardware, keep)
+    return Result(*found[:3]), found[3:]
 
 
 def maps(x: Inputs, options: Options, hardware: Hardware) -> tuple[Tensor, Tensor]:
     """C [N, HV, K, V] and M [N, HV, K, K], such that each sequence takes the state S to C + M S."""
-    call = prepare_call(x._replace(initial_state=None), options, hardware)
+    call = prepare_call(dense_where_needed(x._replace(initial_state=None), options), options, hardware)
     heads = call.plan.heads
     totals = split.sequence_summaries(call).mT[:, :, : heads.K]
     return totals[..., : heads.V].contiguous(), totals[..., heads.VP : heads.VP + heads.K].contiguous()

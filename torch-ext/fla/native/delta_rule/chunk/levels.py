@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from ...launch import launch
+from ...replay import empty
 
 LEVELS = tl.constexpr(6)
 FROM_START = tl.constexpr(6)  # as a level: the anchor is the chunk's start
@@ -57,6 +58,6 @@ def pairs(Table, level):
 
 
 def make_table(like: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    table = like.new_empty(_PLANES, 64, 64, dtype=dtype)
+    table = empty(like, _PLANES, 64, 64, dtype=dtype)
     launch(fill_levels, like.device, (_PLANES,), table)
     return table

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from ...launch import launch
+from ...replay import empty
 from .plan import Plan, cdiv
 
 _FIELDS = tl.constexpr(8)
@@ -84,7 +85,7 @@ def make_tables(plan: Plan, cu_seqlens: torch.Tensor | None, T: int) -> Tables:
     if cu_seqlens is None:
         return Tables()
     sizes = plan.chunks * _FIELDS.value, plan.segments * _FIELDS.value, plan.sequences
-    tables = Tables(*cu_seqlens.new_empty(sum(sizes), dtype=torch.int32).split_with_sizes(sizes))
+    tables = Tables(*(empty(cu_seqlens, size, dtype=torch.int32) for size in sizes))
     grid = cdiv(plan.chunks, _BLOCK.value), 2
     launch(cut, cu_seqlens.device, grid, cu_seqlens, *tables, plan.sequences, T, plan.span, plan.chunks, plan.segments)
     return tables

@@ -8,6 +8,7 @@ import triton.language as tl
 
 from ...hardware import Hardware
 from ...launch import launch
+from ...replay import empty
 from ..call import Inputs, Options
 from . import workspace as ws
 from .pieces import Tables, find_segment, make_tables
@@ -50,7 +51,7 @@ class Prepared(NamedTuple):
     def empty_states(self, *count: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         heads = self.plan.heads
         sizes = (heads.V, heads.K) if self.v_first else (heads.K, heads.V)
-        return self.x.q.new_empty((*count, heads.HV, *sizes), dtype=dtype)
+        return empty(self.x.q, *count, heads.HV, *sizes, dtype=dtype)
 
 
 def channels_last(x: torch.Tensor) -> torch.Tensor:
@@ -75,7 +76,7 @@ def dense_where_needed(x: Inputs, options: Options) -> Inputs:
 
 
 def prepare_call(x: Inputs, options: Options, hardware: Hardware, backward: bool = False) -> Prepared:
-    x = dense_where_needed(x, options)
+    """`x` is as `dense_where_needed` returns it."""
     plan = make_plan(x, options, hardware, backward)
     tables = make_tables(plan, x.cu_seqlens, x.q.shape[1])
     return Prepared(x, plan, tables, prepare(x, float(options.scale), plan, tables), options.state_v_first)

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from ...launch import launch
+from ...replay import empty
 from .pieces import find_segment, find_sequence
 from .scan import Prepared
 from .steps import wide_dot
@@ -112,7 +113,7 @@ def chain(
 
 def _empty_summaries(call: Prepared, count: int, reverse: bool) -> torch.Tensor:
     heads = call.plan.heads
-    return call.work.scales.new_empty(count, heads.HV, heads.VP + (0 if reverse else heads.BK), heads.BK)
+    return empty(call.work.scales, count, heads.HV, heads.VP + (0 if reverse else heads.BK), heads.BK)
 
 
 def summaries(call: Prepared, d_o: torch.Tensor | None = None, *, whole: bool = False) -> torch.Tensor:

@@ -54,7 +54,9 @@ def tiled(x: torch.Tensor, width: int, tma: bool, packed: bool) -> Any:
     batch, token, head = axis_strides(x)
     B, T, heads, size = x.shape  # with the axes of size 1 first, a tile can feed a product from shared memory
     if packed:
-        return create_ragged_descriptor(x.as_strided((heads, T, size), (head, token, 1)), [1, 64, width], ragged_dim=1)
+        made = create_ragged_descriptor(x.as_strided((heads, T, size), (head, token, 1)), [1, 64, width], ragged_dim=1)
+        made.base = x  # at the same address, and known to `replay`
+        return made
     return descriptor(x, (B, heads, T, size), (batch, head, token, 1), [1, 1, 64, width])
 
 

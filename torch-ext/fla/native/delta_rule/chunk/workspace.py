@@ -15,6 +15,7 @@ import torch
 import triton
 import triton.language as tl
 
+from ...replay import empty
 from .levels import make_table
 from .plan import CHUNK, Heads, Plan
 from .tokens import descriptor
@@ -60,11 +61,11 @@ def allocate(plan: Plan, like: torch.Tensor) -> Workspace:
     # Float16 is enough for sums of gates: a relative error e in an exponent moves the decay by less than e / 2.
     sums = torch.float32 if plan.dtype == torch.float32 else torch.float16
     return Workspace(
-        like.new_empty(records, _TRIANGLE.value),
-        None if plan.heads.per_channel else like.new_empty(records, _TRIANGLE.value),
-        like.new_empty(records, _TRIANGLE.value) if plan.backward else None,
-        like.new_empty(records, _scales_size.fn(plan.heads), dtype=torch.float32),
-        like.new_empty(records * 3 * CHUNK, plan.heads.BK) if plan.heads.per_channel else None,
+        empty(like, records, _TRIANGLE.value),
+        None if plan.heads.per_channel else empty(like, records, _TRIANGLE.value),
+        empty(like, records, _TRIANGLE.value) if plan.backward else None,
+        empty(like, records, _scales_size.fn(plan.heads), dtype=torch.float32),
+        empty(like, records * 3 * CHUNK, plan.heads.BK) if plan.heads.per_channel else None,
         make_table(like, sums) if plan.needs_levels else None,
     )
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ....launch import launch
-from ...call import Inputs
+from ....replay import empty
 from ..plan import CHUNK
 from ..scan import Prepared
 from ..tokens import addressable, strided
@@ -26,7 +26,7 @@ def _portable(call: Prepared, scale: float, scanned: Scanned, found: tuple[Tenso
     values, keys = plan.gradient_blocks()
     running = found[:2]
     if heads.HV > 4 * heads.H and plan.dtype != torch.float32:  # too many roundings for 16 bits
-        running = tuple(torch.empty_like(gradient, dtype=torch.float32) for gradient in running)
+        running = tuple(empty(gradient, *gradient.shape, dtype=torch.float32) for gradient in running)
     launch(
         gradients,
         x.q.device,
@@ -89,15 +89,15 @@ def _sm90(call: Prepared, scale: float, scanned: Scanned, found: tuple[Tensor, .
     )
 
 
-def input_gradients(call: Prepared, scale: float, scanned: Scanned) -> Inputs:
-    """All but the initial state's. Those of A_log and dt_bias are float32, and None without the gate's activation."""
+def input_gradients(
+    call: Prepared, scale: float, scanned: Scanned
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
+    """Of q, k, g and beta. With the gate's activation, also each chunk's share of those of A_log and dt_bias."""
     x, plan, heads = call.x, call.plan, call.plan.heads
-    dq, dk, dg, dbeta = (tensor.new_empty(tensor.shape) for tensor in (x.q, x.k, x.g, x.beta))
+    dq, dk, dg, dbeta = (empty(tensor, *tensor.shape) for tensor in (x.q, x.k, x.g, x.beta))
     sums = None
     if plan.activations.gate:
-        sums = call.work.scales.new_zeros(plan.chunks, heads.HV, 2, heads.BK if heads.per_channel else 1)
+        shape = plan.chunks, heads.HV, 2, heads.BK if heads.per_channel else 1
+        sums = empty(call.work.scales, *shape, zeros=x.cu_seqlens is not None)  # packing leaves slots unused
     (_sm90 if plan.gluon_gradients else _portable)(call, scale, scanned, (dq, dk, dg, dbeta), sums)
-    if sums is None:
-        return Inputs(dq, dk, scanned.d_v, dg, dbeta)
-    d_a_log, d_bias = sums.sum(0)[..., : heads.K].unbind(1)
-    return Inputs(dq, dk, scanned.d_v, dg, dbeta, d_a_log.sum(1), d_bias)
+    return dq, dk, dg, dbeta, sums

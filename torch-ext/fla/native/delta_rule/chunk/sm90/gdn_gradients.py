@@ -41,6 +41,11 @@ def _add(a, b):
 
 
 @gluon.jit
+def _square():
+    return gl.allocate_shared_memory(gl.bfloat16, [64, 64], MATRIX)
+
+
+@gluon.jit
 def _vector(vectors, WHICH: gl.constexpr, LAYOUT: gl.constexpr):
     return vectors.slice(64 * (WHICH - ws.BETA), 64).load(LAYOUT)
 
@@ -90,9 +95,8 @@ def gdn_gradients_sm90(
     GROUP: gl.constexpr = HEADS.HV // HEADS.H
     scanned = DO, DV, Errors, States, DStates
     values, states = (allocate(DO), allocate(DV), allocate(Errors)), (allocate(States), allocate(DStates))
-    keys, results, pairs = (allocate(Q), allocate(K)), (allocate(DQ), allocate(DK)), ()
-    for _ in gl.static_range(4):
-        pairs += (gl.allocate_shared_memory(gl.bfloat16, [64, 64], MATRIX),)
+    keys, results = (allocate(Q), allocate(K)), (allocate(DQ), allocate(DK))
+    pairs = _square(), _square(), _square(), _square()
     vectors = gl.allocate_shared_memory(
         gl.float32, [256], gl.SwizzledSharedLayout(1, 1, 1, [0])
     )  # a record's last four

@@ -1,0 +1,146 @@
+"""A replayed call starts the same kernels with the same arguments as the function that it stands for."""
+
+import gc
+import sys
+import types
+import weakref
+
+import pytest
+import torch
+from fla_bundle.native import launch, replay
+from fla_bundle.native.delta_rule.call import Inputs, Options
+from fla_bundle.native.delta_rule.chunk import backward, forward, plan, split
+from fla_bundle.native.hardware import Hardware, describe
+from fla_bundle.native.mla import launcher
+from fla_bundle.native.mla.call import Call
+from support import delta_rule as cases
+from support.delta_rule import CHUNK, FUSED, assert_same_bits, both_kinds, check, make, on, results
+
+HOPPER = Hardware("cuda", "sm90", 132, 227 * 1024, (3, 6))
+
+
+def replays():
+    return sum(map(callable, replay._replays.values()))
+
+
+@both_kinds
+def test_a_replay_follows_new_values_and_repeats_the_bits(kind, monkeypatch):
+    monkeypatch.setattr(plan, "_SHORTEST_SEGMENT", 1)
+    op, x = on("triton", CHUNK[kind]), make(kind, [9, 4], **FUSED)
+    first = results(op, x, gradients=True)
+    results(op, {**x, "k": x["q"]}, gradients=True)  # recorded with one tensor in two places
+    assert replays() == 2
+    assert_same_bits(results(op, x, gradients=True), first)
+    check(op, make(kind, [2, 11], seed=1, **FUSED), gradients=True)
+
+
+@pytest.fixture
+def started(monkeypatch):
+    """What the driver would be given, on CPU tensors. Each address stands as the order of its first appearance."""
+    calls, allocated = [], []
+
+    def compiled_kernel(kernel, *args, **constants):
+        name = kernel.__name__
+        return types.SimpleNamespace(run=lambda *args: calls.append((name, args)), function=0, packed_metadata=0)
+
+    def kept_alive(allocate):
+        return lambda *args, **options: allocated.append(allocate(*args, **options)) or allocated[-1]
+
+    def during(function):
+        calls.clear()
+        returned, addresses = function(), {}
+
+        def plain(arg):
+            if isinstance(arg, (tuple, list)):
+                return [plain(item) for item in arg]
+            if hasattr(arg, "block_shape"):
+                return type(arg), {**vars(arg), "base": plain(arg.base)}
+            if torch.is_tensor(arg):
+                return plain(arg.data_ptr()), arg.dtype, arg.shape
+            return ("address", addresses.setdefault(arg, len(addresses))) if arg in known else arg
+
+        known = {tensor.data_ptr() for tensor in allocated} - {0}
+        return plain(calls), plain(returned)
+
+    for owner, name in (torch, "empty"), (torch, "zeros"), (torch.Tensor, "new_empty"), (torch.Tensor, "new_zeros"):
+        monkeypatch.setattr(owner, name, kept_alive(getattr(owner, name)))
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: 0, raising=False)
+    monkeypatch.setattr(launch, "_compiled", {})
+    monkeypatch.setattr(launch, "_compiles", lambda device: True)
+    monkeypatch.setattr(split, "_compiled", set())
+    real = launch.launch
+
+    class Kernel:
+        def __init__(self, kernel):
+            self.fn, self.params, self.__name__ = kernel.fn, (), kernel.fn.__name__
+
+        def __getitem__(self, grid):
+            return lambda *args, **constants: compiled_kernel(self)
+
+    for name, module in list(sys.modules.items()):
+        if name.startswith("fla_bundle.native.") and module is not launch and vars(module).get("launch") is real:
+            monkeypatch.setattr(module, "launch", lambda kernel, *args, **rest: real(Kernel(kernel), *args, **rest))
+    return during
+
+
+def assert_replays_alike(started, call):
+    """Each `call` makes new tensors."""
+    started(call)  # compiles
+    recorded = started(call)
+    assert recorded[0] and replays()
+    assert started(call) == recorded
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype)
+
+
+@pytest.mark.parametrize("gluon", [False, True], ids=["triton", "gluon"])
+@pytest.mark.parametrize("packed", [False, True], ids=["fixed", "packed"])
+@pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
+def test_the_driver_gets_the_same_chunked_launches(started, kda, packed, gluon):
+    options = Options(0.1, l2norm=True, gate_activation=True, output_final_state=True, gluon=gluon)
+
+    def step():
+        q, k, v = (empty(1, 2048, 2, 128) for _ in range(3))
+        gates = empty(1, 2048, 2, *[128] * kda), empty(1, 2048, 2), empty(2), empty(2 * 128**kda)
+        x = Inputs(q, k, v, *gates, cu_seqlens=empty(3, dtype=torch.int32) if packed else None)
+        result, kept = forward.forward(x, options, HOPPER, keep=not kda)
+        return result, kept, backward.backward(x, options, HOPPER, empty(*v.shape), None, kept)[:5]
+
+    assert_replays_alike(started, step)
+    assert replays() == 2
+
+
+@pytest.mark.parametrize("route", ["triton", "gluon"])
+def test_the_driver_gets_the_same_mla_launches(started, route):
+    def step():
+        cache = empty(9, 64, 1, 512), empty(9, 64, 1, 64)
+        indices = (empty(*shape, dtype=torch.int32) for shape in [(3,), (2,), (2, 4)])
+        outputs = empty(2, 16, 512), empty(2, 16, dtype=torch.float32)
+        launcher.decode(route, Call(empty(2, 16, 576), *cache, *outputs, *indices, None, None, 0.1, True, None), HOPPER)
+
+    assert_replays_alike(started, step)
+
+
+def test_a_function_that_uses_another_tensor_is_never_replayed():
+    x = make("gdn", 3)
+    inputs, options = Inputs(*(x[name] for name in cases.TOKENS)), Options(0.1)
+
+    def copying(tensors):
+        doubled = Inputs(*tensors)._replace(v=2 * tensors[2])
+        return forward._launches(doubled, options, describe(inputs.q.device), False)
+
+    outputs = [replay.replayed(copying, inputs)[0] for _ in range(3)]
+    assert not replays()
+    assert torch.equal(outputs[0], outputs[2])
+
+
+def test_a_recording_keeps_no_tensor_alive():
+    x = make("gdn", 3)
+    outputs = [on("triton", CHUNK["gdn"])(**x)[0] for _ in range(2)]
+    assert replays() == 1
+    storages = [weakref.ref(tensor.untyped_storage()) for tensor in (x["q"], x["v"], *outputs)]
+    del x, outputs
+    gc.collect()
+    assert [storage() for storage in storages] == [None] * 4
