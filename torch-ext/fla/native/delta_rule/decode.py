@@ -12,16 +12,30 @@ from .call import Call, Inputs, Pool, sequence_count, state_shape
 
 
 @triton.jit
-def _token(tensor, strides, batch, t, head, channels, mask):
-    """Some channels of one token's head, in float32."""
+def _channels(tensor, strides, batch, t, head, channels, mask):
+    """Some channels of one token's head."""
     start = batch * strides[0] + t * strides[1] + head * strides[2]
-    return tl.load(tensor + start + channels.to(tl.int64) * strides[3], mask, other=0).to(tl.float32)
+    return tl.load(tensor + start + channels.to(tl.int64) * strides[3], mask, other=0)
 
 
 @triton.jit
-def _scalar(tensor, strides, batch, t, head):
+def _scalar(tensor, strides, batch, t, head, mask):
     """One token's value for a head. `strides` are 16 times the real ones: see `_strides`."""
-    return tl.load(tensor + ((batch * strides[0] + t * strides[1] + head * strides[2]) >> 4)).to(tl.float32)
+    return tl.load(tensor + ((batch * strides[0] + t * strides[1] + head * strides[2]) >> 4), mask, other=0)
+
+
+@triton.jit
+def _token(tensors, strides, at, t, wanted, KDA: tl.constexpr):
+    """q, k, v, g and beta as they are stored. A cast here would make each load wait for the one before it."""
+    batch, qk_head, head, o_k, m_k, o_v, m_v = at
+    q = _channels(tensors[0], strides[0], batch, t, qk_head, o_k, m_k & wanted)
+    k = _channels(tensors[1], strides[1], batch, t, qk_head, o_k, m_k & wanted)
+    v = _channels(tensors[2], strides[2], batch, t, head, o_v, m_v & wanted)
+    if KDA:
+        g = _channels(tensors[3], strides[3], batch, t, head, o_k, m_k & wanted)
+    else:
+        g = _scalar(tensors[3], strides[3], batch, t, head, wanted)
+    return q, k, v, g, _scalar(tensors[4], strides[4], batch, t, head, wanted)
 
 
 @triton.jit
@@ -101,6 +115,9 @@ def decode_kernel(
         length = tl.minimum(tl.load(cu_seqlens + sequence + 1), T) - start
         if state_indices is not None:
             m_state &= length > 0  # an empty sequence that pads a batch may name a row that is in use
+    tensors, strides = (q, k, v, g, beta), (q_strides, k_strides, v_strides, g_strides, beta_strides)
+    at = batch, head // (HV // H), head, o_k, m_k, o_v, m_v
+    ahead = _token(tensors, strides, at, start, True if ONE_TOKEN else length > 0, KDA)
     rate, bias = 1.0, 0.0
     if A_log is not None:
         rate = tl.exp(tl.load(A_log + head).to(tl.float32))
@@ -109,17 +126,18 @@ def decode_kernel(
             bias = tl.load(dt_bias + head * K + o_k, m_k, other=0).to(tl.float32)
         else:
             bias = tl.load(dt_bias + head).to(tl.float32)
+    tl.debug_barrier()  # or ptxas starts the state's loads only once q has arrived
 
     for step in range(1 if ONE_TOKEN else length):
-        t = start + step
-        b_q = _token(q, q_strides, batch, t, head // (HV // H), o_k, m_k)
-        b_k = _token(k, k_strides, batch, t, head // (HV // H), o_k, m_k)
-        b_v = _token(v, v_strides, batch, t, head, o_v, m_v)
-        b_beta = write_strength(_scalar(beta, beta_strides, batch, t, head), BETA_SIGMOID)
-        if KDA:
-            b_g = _token(g, g_strides, batch, t, head, o_k, m_k)
-        else:
-            b_g = _scalar(g, g_strides, batch, t, head)
+        t, b_beta = start + step, write_strength(ahead[4].to(tl.float32), BETA_SIGMOID)
+        b_q, b_k, b_v, b_g = (
+            ahead[0].to(tl.float32),
+            ahead[1].to(tl.float32),
+            ahead[2].to(tl.float32),
+            ahead[3].to(tl.float32),
+        )
+        if not ONE_TOKEN:
+            ahead = _token(tensors, strides, at, t + 1, step + 1 < length, KDA)
         if GATE_ACTIVATION:
             b_g = log_gate(b_g, rate, bias, lower_bound)
         if L2NORM:
