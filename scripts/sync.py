@@ -28,8 +28,9 @@ def main() -> int:
         print(listing(f"{options.dest} is not what a sync would leave:", drift, 100) if drift else "No drift.")
         return 1 if drift else 0
     if options.save_patch is not None:
-        print(f"Saved {save_patch(project, options.source, options.dest, options.save_patch)}\n")
-    print(sync(project, options.source, options.dest, force=options.force, update_pin=options.update_pin))
+        print(save_patch(project, options.source, options.dest, options.save_patch))
+    else:
+        print(sync(project, options.source, options.dest, force=options.force, update_pin=options.update_pin))
     return 0
 
 

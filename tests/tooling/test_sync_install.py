@@ -5,6 +5,7 @@ import resource
 import subprocess
 import sys
 
+import pytest
 from support.workshop import UPSTREAM, python, snapshot, write
 
 NEXT = {
@@ -84,11 +85,19 @@ def test_hand_edits_become_patches(synced):
     synced.refuses("sync", "--save-patch", "none", saying="nothing to save")
     for number, name in enumerate(("tune", "again"), 1):
         synced.edit("torch-ext/fla/ops/gla/chunk.py", r"\n\Z| \+ 1\Z", f" + {number}")
-        write(synced.package, {f"ops/{name}.py": "x = 'é'\n"})
+        write(synced.package, {f"ops/{name}.py": "x = 'é'\n", f"ops/é {name}/__init__.py": ""})
         assert f"00{number}-{name}.patch" in synced.run("sync", "--save-patch", name).stdout
     synced.run("sync", "--dest", synced.folder / "fresh")
     fresh = snapshot(synced.folder / "fresh")
     assert fresh["ops/gla/chunk.py"].endswith(b"SCALE + 2") and fresh.items() <= snapshot(synced.package).items()
+    assert fresh["ops/é tune/__init__.py"] == b""
+
+
+@pytest.mark.parametrize(("text", "cause"), [("def f(:", "does not parse"), ("import fla.ops", "its absolute name")])
+def test_an_edit_that_fails_the_sync_is_not_saved(synced, text, cause):
+    write(synced.package, {"ops/rare/__init__.py": text})
+    synced.refuses("sync", "--save-patch", "bad", saying=f"not saved.*ops/rare/__init__.py:1: .*{cause}")
+    assert not (synced.root / "patches").exists()
 
 
 def test_after_a_kill_at_any_step_the_next_run_restores_the_old_tree(synced):
