@@ -5,7 +5,7 @@ from .files import Tree, normalised, read_tree
 from .project import Project
 from .vendor.generate import generate
 from .vendor.install import inspect
-from .vendor.record import read_package
+from .vendor.record import read_package, refuse_strays
 from .vendor.rules import load_rules
 
 
@@ -19,4 +19,5 @@ def package_files(project: Project) -> Tree:
         heading = "these hand edits of generated files would be left out; run scripts/sync.py --save-patch NAME:"
         raise Failure(listing(heading, present.edits))
     ours = {path: data for path, data in normalised(read_tree(project.package)).items() if path not in present.tree}
+    refuse_strays(project.package, ours, set())
     return ours | generated

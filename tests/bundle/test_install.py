@@ -58,6 +58,8 @@ def test_a_build_that_cannot_vendor_says_why(tmp_path):
     write(shop.package, {"ops/mine.py": ""})
     build = ("-m", "hatchling", "build", "--target", "wheel")
     assert "--save-patch NAME:\n  ops/mine.py" in python(*build, status=1, cwd=shop.root, env=shop.env).stderr
+    (shop.package / "ops/mine.py").rename(shop.package / "mine.py")
+    assert "native/:\n  mine.py" in python(*build, status=1, cwd=shop.root, env=shop.env).stderr
     shutil.rmtree(shop.cache)
     shutil.rmtree(shop.index)
     assert "pip cannot download fla-core" in python(*build, status=1, cwd=shop.root, env=shop.env).stderr

@@ -74,6 +74,12 @@ def test_a_malformed_manifest(shop, pattern, replacement, message):
     shop.refuses("build", saying=f"build.toml.*{message}")
 
 
+def test_a_file_that_git_hides_is_not_shipped(synced):
+    write(synced.package, {"layers.py.bak": "", "notes/todo.txt": ""})
+    for command in (["build"], ["export", synced.folder / "out"]):
+        synced.refuses(*command, saying="neither ours nor generated.*\n  layers.py.bak\n  notes\n")
+
+
 def test_a_build_needs_a_sync(shop):
     shop.refuses("build", saying="run scripts/sync.py")
 
