@@ -18,7 +18,7 @@ else:
 
 Tree = dict[str, bytes]  # contents by relative POSIX path
 T = TypeVar("T")
-_TEXT = (".py", ".pyi", ".json", ".toml", ".md", ".txt", ".patch", "LICENSE")
+_TEXT = (".py", ".pyi", ".json", ".toml", ".md", ".txt", ".patch", ".nix", ".lock", "LICENSE")
 _KINDS = {str: "a string", int: "an integer", list: "a list", dict: "a table"}
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .api.model import Api
 from .command import Failure
-from .files import Tree, json_bytes, read_bytes, sha256, top_entries
+from .files import Tree, json_bytes, normalised, read_bytes, sha256, top_entries
 from .manifest import BACKENDS, Manifest
 from .project import Project
 from .source import parse, python_files
@@ -21,7 +21,7 @@ def bundle_files(project: Project) -> Tree:
     for path, data in python_files(tree).items():
         if record and path not in record.files:  # the sync has parsed the others
             parse(str(project.package / path), data)
-    return tree | {"LICENSE": read_bytes(project.root / "LICENSE")}
+    return tree | normalised({"LICENSE": read_bytes(project.root / "LICENSE")})
 
 
 def _symbols(api: Api) -> bytes:

@@ -22,11 +22,13 @@ def test_kernels_accepts_our_manifest():
 def test_a_build_is_reproducible_and_its_id_follows_its_contents(synced):
     synced.run("build")
     first, ids = snapshot(synced.root / "build"), {metadata(synced, b)["id"] for b in ("cpu", "cuda", "rocm", "xpu")}
-    for name in ("build.toml", "torch-ext/fla/layers.py"):
+    for name in ("build.toml", "LICENSE", "flake.nix", "torch-ext/fla/layers.py"):
         write(synced.root, {name: codecs.BOM_UTF8 + (synced.root / name).read_bytes().replace(b"\n", b"\r\n")})
     write(synced.package, {"__pycache__/x.pyc": "", "native/.double.py.swp": ""})
     synced.run("build", "--out", synced.folder / "else where")
     assert snapshot(synced.folder / "else where") == first
+    synced.run("export", synced.folder / "export")
+    assert not any(b"\r" in data for data in snapshot(synced.folder / "export").values())
 
     synced.edit("torch-ext/fla/native/double.py", r"\*", "+")
     synced.run("build")
