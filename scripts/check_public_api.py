@@ -3,12 +3,12 @@
 
 import argparse
 import sys
-from pathlib import Path
 
 from bundler.api.check import folders, record, working_tree
 from bundler.api.release import Release, judge, read_release, release_at_merge_base
 from bundler.api.report import advice, as_json, as_text
 from bundler.command import run_main
+from bundler.files import user_path
 from bundler.project import Project
 
 
@@ -16,8 +16,8 @@ def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     side = parser.add_mutually_exclusive_group()
     side.add_argument("--base", metavar="REF", help="compare with api.json at the merge base of HEAD and REF")
-    side.add_argument("--old", type=Path, metavar="DIR", help="compare this package folder with --new")
-    parser.add_argument("--new", type=Path, metavar="DIR")
+    side.add_argument("--old", type=user_path, metavar="DIR", help="compare this package folder with --new")
+    parser.add_argument("--new", type=user_path, metavar="DIR")
     parser.add_argument("--json", action="store_true", help="print the changes as a list of {name, class, detail}")
     parser.add_argument("--update", action="store_true", help="if the rules allow, record this API as released")
     options = parser.parse_args()

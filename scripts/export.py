@@ -2,16 +2,16 @@
 """Writes the source with its generated files, for kernel-builder and Nix. Exit status: 0 done, 2 could not run."""
 
 import argparse
-from pathlib import Path
 
 from bundler.command import run_main
 from bundler.export import export
+from bundler.files import user_path
 from bundler.project import Project
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("out", type=Path, metavar="DIR", help="a new folder, or an earlier export")
+    parser.add_argument("out", type=user_path, metavar="DIR", help="a new folder, or an earlier export")
     out = parser.parse_args().out
     print(f"Exported {len(export(Project(), out))} files to {out}")
     return 0

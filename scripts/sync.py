@@ -2,9 +2,9 @@
 """Vendors flash-linear-attention into the package. Exit status: 0 done, 1 --check found drift, 2 could not run."""
 
 import argparse
-from pathlib import Path
 
 from bundler.command import listing, run_main
+from bundler.files import user_path
 from bundler.project import Project
 from bundler.vendor.sync import check, save_patch, sync
 
@@ -15,7 +15,9 @@ def main() -> int:
     parser.add_argument(
         "--source", help="a fla-core version, `latest`, a wheel, a folder or git+URL@REF (default: the pin)"
     )
-    parser.add_argument("--dest", type=Path, default=project.package, metavar="DIR", help="the package folder to fill")
+    parser.add_argument(
+        "--dest", type=user_path, default=project.package, metavar="DIR", help="the package folder to fill"
+    )
     parser.add_argument("--force", action="store_true", help="overwrite generated files that were edited by hand")
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--check", action="store_true", help="report drift and write nothing")

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from .command import Failure
-from .files import Tree, normalised, read_bytes, top_entries
+from .files import Tree, is_inside, normalised, read_bytes, top_entries
 from .manifest import load_manifest
 from .project import Project
 from .swap import recover, swap
@@ -24,7 +24,7 @@ def source_tree(project: Project) -> Tree:
 
 def export(project: Project, out: Path) -> Tree:
     tree = source_tree(project)
-    if out.resolve().is_relative_to(project.package.resolve()):
+    if is_inside(out, project.package):
         raise Failure(f"{out} lies inside the package, which would then hold its own export")
     recover(out)
     clashes = sorted(name for name in top_entries(tree) if os.path.lexists(out / name))

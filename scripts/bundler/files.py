@@ -40,6 +40,15 @@ def is_litter(name: str) -> bool:
     return name.startswith(".") or name == "__pycache__" or name.endswith((".pyc", "~", ".orig", ".rej"))
 
 
+def user_path(text: str) -> Path:
+    """A shell leaves the `~` of `--out=~/x` as it is, and so do CI settings."""
+    return Path(os.path.expanduser(text))
+
+
+def is_inside(path: Path, folder: Path) -> bool:
+    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))  # `resolve` raises on a loop of links
+
+
 def read_bytes(path: Path) -> bytes:
     try:
         return path.read_bytes()

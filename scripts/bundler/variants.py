@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .api.model import Api
 from .command import Failure
-from .files import Tree, json_bytes, normalised, read_bytes, sha256, top_entries
+from .files import Tree, is_inside, json_bytes, normalised, read_bytes, sha256, top_entries
 from .manifest import BACKENDS, Manifest
 from .project import Project
 from .source import parse, python_files
@@ -63,7 +63,7 @@ def variants(files: Tree, manifest: Manifest, api: Api) -> Tree:
 
 
 def write_variants(out: Path, built: Tree, project: Project) -> None:
-    if out.resolve().is_relative_to(project.package.resolve()):
+    if is_inside(out, project.package):
         raise Failure(f"--out {out} lies inside the package, which would then hold its own build")
     every = [f"torch-{backend}" for backend in BACKENDS]
     ours = [name for name in every if (out / name / "metadata.json").is_file()]

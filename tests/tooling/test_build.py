@@ -48,6 +48,8 @@ def test_a_build_replaces_only_builds(synced):
     synced.refuses("build", "--out", "other", saying="torch-cpu exists and is not a build")
     synced.refuses("build", "--out", "torch-ext/fla/out", saying="inside the package")
     synced.refuses("build", "--out", "build.toml", saying="cannot write to build.toml")
+    (synced.root / "loop").symlink_to("loop")
+    synced.refuses("build", "--out", "loop", saying="cannot write to loop")
     write(synced.package, {"native/unused.py": "def f(:"})
     synced.refuses("build", saying="unused.py:1: does not parse")
 

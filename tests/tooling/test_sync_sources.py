@@ -66,6 +66,34 @@ def test_a_git_pin_names_the_commit_and_is_cached(synced):
     synced.run("sync", "--check")
 
 
+def test_a_pin_of_a_repository_named_by_its_path_can_be_fetched_again(synced):
+    folder = synced.checkout()
+    commit = commit_all(folder)
+    synced.run("sync", "--source", f"git+../{folder.name}@main", "--update-pin")
+    assert origin(synced)["git"] == f"git+{folder.as_uri()}@{commit}"
+    shutil.rmtree(synced.cache)
+    synced.run("sync", "--check")
+
+
+def test_relative_paths_in_pips_settings_apply(shop):
+    shutil.rmtree(shop.cache)
+    shop.run("sync", env={"PIP_FIND_LINKS": "../index"})
+
+
+def test_a_tilde_that_no_shell_expanded_is_the_home_folder(shop):
+    shop.env |= {"HOME": str(shop.folder), "FLA_BUNDLE_CACHE": "~/other cache"}
+    wheel = next(shop.index.iterdir()).name
+    shop.run("sync", f"--source=~/index/{wheel}", "--dest=~/copy")
+    assert (shop.folder / "other cache" / wheel).exists() and (shop.folder / "copy/ops").exists()
+    shop.refuses("sync", "--source=~no-such-user/x.whl", saying="is not a version")
+
+
+@pytest.mark.parametrize("name", ["2024backup", "2024backupofflashlinearattentioncheckout/"])
+def test_a_folder_whose_name_begins_with_a_digit_is_no_version(shop, name):
+    shop.checkout({"fla/__init__.py": '__version__ = "9.1.0rc1.dev2+g1f.3"'}).rename(shop.root / name)
+    assert "9.1.0rc1.dev2+g1f.3" in shop.run("sync", "--source", name, timeout=60).stdout
+
+
 def test_a_wrong_hash_is_refused(synced):
     synced.edit("upstream.toml", r'sha256 = "\w+"', f'sha256 = "{"0" * 64}"')
     synced.refuses("sync", saying=r"has sha256 \w{64}, but upstream.toml pins 0{64}")
