@@ -15,7 +15,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, epilog="The token comes from HF_TOKEN or `hf auth login`.")
     parser.add_argument("repo", metavar="org/name", help="the kernel repository, which is created if need be")
     parser.add_argument("--dry-run", action="store_true", help="list what would change, and change nothing")
-    options = parser.parse_args()
+    options, unknown = parser.parse_known_args()
+    if unknown:  # argparse would repeat them, and one may be a token
+        raise Failure(f"the only arguments are org/name and --dry-run. {parser.epilog}")
     if not is_repo_id(options.repo):
         raise Failure("the repository must be named as org/name")
 

@@ -46,9 +46,10 @@ class Repository:
         try:
             yield
         except Exception as error:  # its HTTP library and its parsing of replies share no narrower base
-            text = " ".join(f"{type(error).__name__}: {error}".split())
+            text = f"{type(error).__name__}: {error}"
             if token := hf.get_token():
                 text = text.replace(token, "***")
+            text = " ".join(text.split())
             refused = getattr(getattr(error, "response", None), "status_code", None) in (401, 403)
             hint = " Set HF_TOKEN, or run `hf auth login`, with write access." if refused else ""
             raise Failure(f"cannot {what} {self.repo} at {self._api.endpoint}: {text[:600]}{hint}") from None

@@ -79,6 +79,8 @@ def test_drift_and_bad_names_stop_it_before_any_request(synced, hub):
     requests = []
     hub.before = lambda method, path: requests.append(path)
     synced.refuses("publish", "fla", saying="must be named as org/name")
+    for arguments in ([REPO, "--token", TOKEN], ["--token", TOKEN, REPO], [REPO, f"--token={TOKEN}"], [REPO, TOKEN]):
+        assert TOKEN not in synced.refuses("publish", *arguments, saying="token comes from HF_TOKEN").output
     write(synced.package, {"ops/mine.py": ""})
     synced.refuses("publish", REPO, status=1, saying="ops/mine.py: added by hand")
     assert not requests
@@ -106,9 +108,9 @@ def test_an_upload_that_is_cut_off_or_overtaken_leaves_the_branch_loadable(synce
 
 
 def test_hub_errors_are_one_message_without_the_token(synced, hub):
-    wrong = "hf_NotTheRightToken"
+    wrong = "hf_NotTheRightToken  # pasted with its comment"
     result = synced.refuses("publish", REPO, env={"HF_TOKEN": wrong, "HF_DEBUG": "1"}, saying="401.*Set HF_TOKEN")
-    assert wrong not in result.output and result.stderr.count("\n") == 1
+    assert wrong.split()[0] not in result.output and result.stderr.count("\n") == 1
 
     def fail(method, path):
         raise HubError(403, message=f"{TOKEN} is read-only")
