@@ -116,6 +116,12 @@ def test_it_needs_only_the_standard_library_and_runs_none_of_the_package(release
     assert "is that of version 1" in python("-S", released.root / "scripts" / f"{CHECK}.py").stdout
 
 
+@pytest.mark.parametrize("version", [(3, 9), (3, 10)])
+def test_a_python_that_cannot_read_toml_is_told_so(shop, version):
+    code = f"import sys; sys.version_info = {version}; import bundler.files"
+    assert "3.10 with tomli" in python("-S", "-c", code, status=2, cwd=shop.root / "scripts").stderr
+
+
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
