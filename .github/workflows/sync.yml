@@ -33,7 +33,8 @@ jobs:
           version=$(python -c 'import tomllib; print(tomllib.load(open("upstream.toml", "rb"))["pin"]["version"])')
           branch="sync/fla-core-$version"
           # A maintainer may have added to the branch, or closed its pull request: leave both as they are.
-          [ -z "$(gh pr list --state all --head "$branch" --json number --jq '.[].number')" ] || exit 0
+          existing=$(gh pr list --state all --head "$branch" --json number --jq '.[].number')
+          [ -z "$existing" ] || exit 0
           git config user.name "github-actions[bot]"
           git config user.email "41898282+github-actions[bot]@users.noreply.github.com"
           git switch --create "$branch"

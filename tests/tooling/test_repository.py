@@ -20,6 +20,14 @@ def test_the_workflows_pass_actionlint():
     assert len(workflows) >= 2 and result.returncode == 0, result.stdout + result.stderr
 
 
+@pytest.mark.parametrize(("gh", "pushes"), [("true", True), ("echo 7", False), ("false", False)])
+def test_the_weekly_sync_pushes_only_if_github_lists_no_pull_request(gh, pushes):
+    workflow = (ROOT / ".github/workflows/sync.yml").read_text()
+    stubs = f'git() {{ echo "git $1"; [ "$1" != diff ]; }}; python() {{ echo 9; }}; gh() {{ {gh}; }}'
+    script = stubs + workflow.rpartition("run: |")[2]
+    assert ("git push" in subprocess.run(["bash", "-ec", script], capture_output=True, text=True).stdout) == pushes
+
+
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a git checkout")
 def test_git_ignores_the_generated_files_and_only_those():
     listed = git(PACKAGE, "ls-files", "--others", "--ignored", "--exclude-standard").splitlines()
