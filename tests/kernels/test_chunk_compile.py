@@ -4,7 +4,7 @@ import pytest
 import torch
 from fla_bundle.native.delta_rule.call import Inputs, Options
 from fla_bundle.native.delta_rule.chunk import backward, forward, support
-from support.targets import TARGETS, compile_elsewhere, hardware_of, unset_registers
+from support.targets import TARGETS, compile_elsewhere, hardware_of, swizzles, unset_registers
 
 MATRIX_INSTRUCTION = {
     "sm80": "mma.sync",
@@ -67,7 +67,12 @@ def test_compiles_with_the_newest_triton(arch, kda):
 
 @pytest.mark.parametrize(
     ("arch", "kda", "dtype", "K"),
-    [("sm90", True, "float16", 256), ("sm90", True, "float32", 64), ("sm120", False, "float32", 64)],
+    [
+        ("sm90", True, "float16", 256),
+        ("sm90", True, "bfloat16", 16),
+        ("sm90", True, "float32", 64),
+        ("sm120", False, "float32", 64),
+    ],
 )
 def test_other_dtypes_and_key_sizes_fit(arch, kda, dtype, K):
     check(arch, compile_elsewhere(arch, launches, kda, dtype, K, 64, 128, False))
@@ -93,6 +98,12 @@ def test_a_new_length_compiles_nothing():
     later = compile_elsewhere("sm90", launches, *shape, [3, 1, 16, 64, 65, 4096, 100_001], False)
     assert [kernel.name for kernel in later] == [kernel.name for kernel in first]
     assert "summarise" in {kernel.name for kernel in first}
+
+
+def test_mixed_swizzles_are_noticed():
+    wide = "or.b64 \t%rd7, %rd5, 4611686293305294848;\nadd.s64 \t%rd8, %rd5, 4611686293305294850;\n"
+    assert swizzles(wide + "add.s64 \t%rd1, %rd2, -64;\n") == {1}
+    assert swizzles(wide + "add.s64 \t%rd9, %rd5, -9223371899415822272;\n") == {1, 2}
 
 
 def test_a_register_that_was_never_written_is_noticed():

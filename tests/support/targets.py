@@ -55,8 +55,8 @@ def hardware_of(arch):
 def unset_registers(sass):
     """The uniform registers that go into a sum before any instruction above has written them.
 
-    The ptxas 12.8 in Triton 3.6 has built a matrix descriptor that way, for float32 products 32 columns wide. The
-    kernel then gives wrong results or faults, and neither the interpreter nor the PTX shows it.
+    The ptxas 12.8 in Triton 3.6 has built matrix descriptors that way, in kernels that `swizzles` finds two modes in.
+    The kernel then gives wrong results or faults, and the interpreter cannot show it.
     """
     written, unset = set(), set()
     for operation, target, sources in re.findall(r"\*/\s+(?:@\S+ )?([A-Z][\w.]*) (?:U?PT?\d?, )?UR(\d+)(.*?);", sass):
@@ -65,6 +65,12 @@ def unset_registers(sass):
         wide = ".64" in operation or ".WIDE" in operation
         written |= set(range(int(target), int(target) + (4 if ".128" in operation else 2 if wide else 1)))
     return unset
+
+
+def swizzles(ptx):
+    """The swizzle modes of the matrix descriptors that a kernel makes by 64-bit sums: a descriptor's top two bits."""
+    constants = {int(text) % 2**64 for text in re.findall(r"(?:add\.s64|or\.b64)\s.*, (-?\d{19});", ptx)}
+    return {constant >> 62 for constant in constants}
 
 
 def _summary(kernel):
@@ -79,6 +85,7 @@ def _summary(kernel):
             Path(cubin.name).write_bytes(kernel.asm["cubin"])
             usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
             if "wgmma" in assembly:
+                assert len(swizzles(assembly)) <= 1, f"{kernel.name} mixes swizzles, so some shapes will be miscompiled"
                 sass = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", cubin.name], text=True)
                 assert not unset_registers(sass), f"{kernel.name} is miscompiled"
     registers, spilled = (int(re.search(pattern, usage)[1]) for pattern in patterns)

@@ -97,11 +97,12 @@ class Plan(NamedTuple):
 
     def gradient_blocks(self) -> tuple[int, int]:
         """How many value channels and key channels the gradients' products take at a time."""
-        heads, narrow = self.heads, self.dtype.itemsize == 2
-        roomy = narrow and self.hardware.shared_bytes >= 128 * 1024
-        values = 32 if not roomy else 128 if heads.VP == 128 else 64
-        # KDA spills with more than 32 keys, but for Hopper Triton 3.6's ptxas has miscompiled such float32 products.
-        return values, 32 if heads.per_channel and (narrow or self.hardware.capability != 90) else 64
+        heads, hardware, narrow = self.heads, self.hardware, self.dtype.itemsize == 2
+        roomy = narrow and hardware.shared_bytes >= 128 * 1024
+        # KDA spills with 64 keys. But on Hopper narrower tiles have another swizzle, and ptxas can miscompile a kernel
+        # that has two.
+        least = 64 if hardware.capability == 90 else 32
+        return 128 if roomy and heads.VP == 128 else 64 if roomy else least, least if heads.per_channel else 64
 
 
 @functools.lru_cache(maxsize=256)

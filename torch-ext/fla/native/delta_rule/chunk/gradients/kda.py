@@ -76,7 +76,6 @@ def kda_head(
     # Masked by a product: LLVM would move a `where` behind the cast, and then keep each half in a register of its own.
     dp = (dp * q_norm[:, None] * k_norm[None, :]).to(DTYPE) * (i >= j).to(DTYPE)
     da = (da * -k_norm[:, None] * k_norm[None, :]).to(DTYPE) * (i > j).to(DTYPE)
-    from_start, to_end = levels.spans(Levels, levels.FROM_START), levels.spans(Levels, levels.TO_END)
 
     dbeta = tl.zeros_like(beta)
     for column in tl.range(0, HEADS.K, KB, disable_licm=True):
@@ -84,6 +83,7 @@ def kda_head(
         raw_gate = load_raw_gate(Gates, at, hv, column, KB, HEADS)
         decay = tl.load(ws.decay_of(Scales, record, HEADS) + column + tl.arange(0, KB))
         dq, dk, dk_write, d_decay = through_states(Scanned, head, held, column, KB, HEADS)
+        from_start, to_end = levels.spans(Levels, levels.FROM_START), levels.spans(Levels, levels.TO_END)
         g = activate_gate(raw_gate, ACT).to(to_end.dtype)
         reading = tl.exp2(dot(from_start, g))
         dq *= reading * q_norm[:, None]
@@ -95,9 +95,10 @@ def kda_head(
 
         add_to_group(Out[0], head, column, dq, HEADS)
         add_to_group(Out[1], head, column, dk, HEADS)
-        dg = dot(to_end.T.to(DTYPE), by_writing, tl.broadcast_to((d_decay * decay)[None, :], dq.shape))
-        dg = dot(from_start.T.to(DTYPE), from_here.to(DTYPE), dg)
+        onwards = levels.spans(Levels, levels.FROM_START).T.to(DTYPE)
+        dg = dot(1 - onwards, by_writing, tl.broadcast_to((d_decay * decay)[None, :], dq.shape))
+        dg = dot(onwards, from_here.to(DTYPE), dg)
         if not DTYPE.is_fp32():  # with what the rounding left out, or the pairs would not cancel
-            dg = dot(from_start.T.to(DTYPE), (from_here - from_here.to(DTYPE)).to(DTYPE), dg)
+            dg = dot(onwards, (from_here - from_here.to(DTYPE)).to(DTYPE), dg)
         store_gate_gradient(Gates, Out, head, column, dg, HEADS, ACT)
     return dbeta
