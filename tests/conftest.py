@@ -5,10 +5,13 @@ import os
 
 import pytest
 import torch
+from support import gpu
 from support.bundle import import_source_tree
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+elif "PYTEST_XDIST_WORKER" in os.environ:
+    gpu.compile_each_kernel_once()
 torch.set_num_threads(1)
 import_source_tree()
 
@@ -22,3 +25,9 @@ def nothing_to_replay():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_teardown(item):
+    if torch.cuda.is_initialized():
+        gpu.stop_after_a_fault(item)

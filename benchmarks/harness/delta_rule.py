@@ -26,12 +26,14 @@ class Shape:
     value_size: int = 128
     packed: tuple[int, ...] = ()  # the lengths of sequences that share one row
     views: bool = False  # q, k and v are slices of one buffer
+    resets: bool = False  # every other channel's log-gate is near -20, which makes KDA's backward take all its levels
 
     def __str__(self) -> str:
         label = f"{self.batch}×{self.length}, {self.heads}/{self.value_heads}"
         if (self.key_size, self.value_size) != (128, 128):
             label += f", K={self.key_size}, V={self.value_size}"
-        return label + (f", {len(self.packed)} packed" if self.packed else "") + (", views" if self.views else "")
+        label += f", {len(self.packed)} packed" if self.packed else ""
+        return label + ", views" * self.views + ", strong gates" * self.resets
 
     def asked(self, request: Request) -> "Shape":
         """This shape with the command line's sizes."""
@@ -56,11 +58,13 @@ def make_inputs(shape: Shape, decay: float, device: torch.device) -> dict[str, T
         q, k, v = torch.randn(*tokens, sum(widths), dtype=dtype, device=device).split(widths, -1)
     else:
         q, k, v = (torch.randn(*tokens, width, dtype=dtype, device=device) for width in widths)
+    decays = torch.tensor([20 if shape.resets else decay, decay], device=device).repeat(shape.key_size)
     return {
         "q": q.unflatten(2, (H, -1)),
         "k": k.unflatten(2, (H, -1)),
         "v": v.unflatten(2, (HV, -1)),
-        "g": -decay * (0.5 + torch.rand(*tokens, HV, *[shape.key_size] * shape.kda, device=device)),
+        "g": -(decays[: shape.key_size] if shape.kda else decay)
+        * (0.5 + torch.rand(*tokens, HV, *[shape.key_size] * shape.kda, device=device)),
         "beta": torch.randn(*tokens, HV, dtype=dtype, device=device).sigmoid(),
     }
 

@@ -8,6 +8,9 @@ from typing import Any
 import fla_bundle
 import torch
 import torch.nn.functional as F
+from fla_bundle.native.delta_rule.call import Inputs, Options
+from fla_bundle.native.delta_rule.chunk.support import sm90_unsupported
+from fla_bundle.native.hardware import describe
 from harness import pins
 from harness.cases import Case, Request, Trial
 from harness.delta_rule import REGIMES, Forward, Shape, installed_peers, make_inputs, worst_error
@@ -90,6 +93,9 @@ def _trial(request: Request, shape: Shape, decay: float, training: bool, rivals:
         few_heads = shape.batch * shape.value_heads <= 8
         pins.select("kda-1x8192-64/64" if shape.kda else "gdn-1x32768-2/8" if few_heads else "gdn-4x8192-16/32")
         contenders["upstream"] = _step(_op(fla_bundle.ops, shape, cu_seqlens), inputs, d_o)
+        options, hardware = Options(1.0, l2norm=True), describe(request.device)
+        if (training or shape.kda) and not sm90_unsupported(Inputs(*inputs), options, hardware):
+            contenders["our Gluon route"] = _step(_op(fla_bundle, shape, cu_seqlens, backend="gluon"), inputs, d_o)
         for name, peer in installed_peers(shape, named).items():
             if peer.has_backward or not training:
                 step = _step(peer.forward, peer.inputs, d_o)
@@ -116,7 +122,7 @@ def cases(request: Request) -> Iterator[Case]:
     else:
         both_regimes = list(HEADLINE)
         tenfold = [replace(shape, length=10 * shape.length) for shape in (GDN_LONG, KDA)]
-        shapes = [*HEADLINE, *_others(GDN), *_others(KDA), *tenfold]
+        shapes = [*HEADLINE, *_others(GDN), *_others(KDA), replace(KDA, resets=True), *tenfold]
     for training in (False, True):
         for shape in shapes:
             op = ("kda" if shape.kda else "gdn") + ("-training" if training else "-forward")

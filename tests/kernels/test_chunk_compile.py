@@ -6,6 +6,8 @@ from fla_bundle.native.delta_rule.call import Inputs, Options
 from fla_bundle.native.delta_rule.chunk import backward, forward, support
 from support.targets import TARGETS, compile_elsewhere, hardware_of, swizzles, unset_registers
 
+pytestmark = pytest.mark.targets
+
 MATRIX_INSTRUCTION = {
     "sm80": "mma.sync",
     "sm89": "mma.sync",

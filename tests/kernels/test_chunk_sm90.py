@@ -64,6 +64,7 @@ def launches(hardware, kda):
     routes.forward("gluon", call)
 
 
+@pytest.mark.targets
 @pytest.mark.parametrize("newest_triton", [False, True])
 @pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
 def test_they_compile_and_fit(kda, newest_triton):

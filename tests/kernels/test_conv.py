@@ -238,6 +238,7 @@ def test_model_sizes_are_right_and_repeat_bit_for_bit():
 
 
 @pytest.mark.gpu
+@pytest.mark.large
 def test_more_than_two_billion_elements():
     x = torch.randn(1, 2**18 + 64, 8192, dtype=torch.bfloat16, device=DEVICE).mT
     inputs = {"x": x, "weight": sample(8192, 4, dtype=torch.bfloat16)}

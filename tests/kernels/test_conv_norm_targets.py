@@ -6,6 +6,8 @@ from fla_bundle.native.hardware import Hardware
 from fla_bundle.native.portable import choose_route
 from support.targets import NEWEST_TRITON, TARGETS, compile_elsewhere, hardware_of
 
+pytestmark = pytest.mark.targets
+
 
 def meta(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")

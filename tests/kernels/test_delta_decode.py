@@ -238,6 +238,7 @@ def test_a_graph_of_an_update_follows_new_indices(kind):
 
 
 @pytest.mark.gpu
+@pytest.mark.large
 def test_update_reaches_rows_beyond_2_to_the_31_elements():
     x = make("gdn", 1)
     state = x["initial_state"] = x["initial_state"].bfloat16()

@@ -4,6 +4,8 @@ import pytest
 import torch
 from support.targets import NEWEST_TRITON, TARGETS, compile_elsewhere, hardware_of
 
+pytestmark = pytest.mark.targets
+
 
 def decode_steps(hardware):
     from fla_bundle.native.delta_rule.call import Call, Inputs, Options, Pool

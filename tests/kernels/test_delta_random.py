@@ -11,6 +11,7 @@ import torch
 from support.delta_rule import (
     BARE,
     BOUNDED,
+    CHUNK,
     FORMS,
     FUSED,
     GPU,
@@ -70,3 +71,17 @@ def test_a_random_call(seed):
     first = check(op, x, gradients)
     if GPU or op.keywords["backend"] == "torch":  # the interpreter runs one program at a time, so it has no races
         assert_same_bits(results(op, x, gradients), first)
+
+
+@pytest.mark.skipif(not GPU or torch.cuda.get_device_capability() != (9, 0), reason="needs sm90")
+@pytest.mark.parametrize("seed", range(CALLS // 2))
+def test_a_random_call_on_the_gluon_route(seed):
+    draw = random.Random(seed)
+    kind, lengths = draw.choice(list(CHUNK)), [draw.choice([*EDGES, draw.randrange(700)]) for _ in range(5)]
+    lengths[0] = max(lengths[0], 8)
+    heads = (2, 2) if kind == "kda" else (2, 4)
+    x = make(kind, lengths if seed % 2 else lengths[0], heads=heads, seed=seed, **(FUSED if seed % 2 else {}))
+    strength = draw.choice([-3, 0, 3, 5])
+    x["g"] = x["g"] + strength if seed % 2 else x["g"] * 3.0**strength
+    op = on("gluon", CHUNK[kind])
+    assert_same_bits(check(op, x, gradients=True), results(op, x, gradients=True))

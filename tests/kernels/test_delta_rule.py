@@ -311,6 +311,7 @@ def test_views_are_not_copied(kind, form):
 @pytest.mark.gpu
 @both_kinds
 @both_forms
+@pytest.mark.large
 def test_more_heads_than_a_grid_axis_holds(kind, form):
     x = make(kind, 2, batch=2048, heads=(32, 32), sizes=(16, 16))
     check(FORMS[form][kind], x, gradients=form == "chunk")
@@ -319,6 +320,7 @@ def test_more_heads_than_a_grid_axis_holds(kind, form):
 @pytest.mark.gpu
 @both_kinds
 @both_forms
+@pytest.mark.large
 def test_offsets_beyond_2_to_the_31_elements(kind, form):
     """The only sequence of a packed row starts past element 2³¹ of v."""
     gradients = (kind, form) == ("gdn", "chunk")

@@ -164,6 +164,7 @@ def test_one_page_for_each_sequence(backend):
     check(backend, inputs | {"block_tables": inputs["block_tables"][:, :1]})
 
 
+@pytest.mark.large
 def test_page_offsets_beyond_32_bits(backend):
     inputs = inputs_for(backend, Case((70, 300), **NARROW))
     cache = inputs["kv_buffer"]

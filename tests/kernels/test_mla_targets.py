@@ -5,6 +5,8 @@ import torch
 from support.mla import meta_call, meta_inputs
 from support.targets import NEWEST_TRITON, TARGETS, compile_elsewhere
 
+pytestmark = pytest.mark.targets
+
 SHAPES = {
     "16 heads": {},
     "32 heads": {"heads": 32, "page_size": 64},

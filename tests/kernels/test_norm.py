@@ -107,6 +107,7 @@ def test_model_sizes_are_right_and_repeat_bit_for_bit():
 
 
 @pytest.mark.gpu
+@pytest.mark.large
 def test_more_than_two_billion_elements():
     x = torch.randn(2**24 + 64, 128, dtype=torch.bfloat16, device=DEVICE)
     inputs = {"x": x, "g": x, "weight": sample(128, dtype=torch.bfloat16)}
