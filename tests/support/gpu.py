@@ -24,7 +24,7 @@ def compile_each_kernel_once():
 
 
 def stop_after_a_fault(item):
-    """An illegal address fails every later call of the process. xdist replaces a worker that exits, and names the test."""
+    """An illegal address fails every later call of the process. xdist replaces a worker that exits."""
     try:
         torch.cuda.synchronize()
     except RuntimeError as error:
