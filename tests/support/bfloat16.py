@@ -32,5 +32,8 @@ def bfloat16_arithmetic(monkeypatch):
     def create_dot(self, a, b, *others):
         return dot(self, _wide(a), _wide(b), *others)
 
-    for method in binary_op, cast_impl, create_dot:
-        monkeypatch.setattr(InterpreterBuilder, method.__name__, method)
+    def get_bf16(self, value):
+        return _rounded([value])
+
+    for method in binary_op, cast_impl, create_dot, get_bf16:
+        monkeypatch.setattr(InterpreterBuilder, method.__name__, method, raising=False)

@@ -188,10 +188,6 @@ def _elementwise(function):
     return lambda *args, **_: function(*map(tile, args))
 
 
-def _scan(x, axis, add, reverse=False):
-    return x.flip(axis).cumsum(axis).flip(axis) if reverse else x.cumsum(axis)
-
-
 def _names(program, index, count):
     """What a kernel's global names stand for."""
     language = types.SimpleNamespace(
@@ -202,7 +198,7 @@ def _names(program, index, count):
         PropagateNan=tl.PropagateNan,
         allocate_shared_memory=program.allocate,
         arange=lambda start, end, layout: tile(torch.arange(start, end, dtype=torch.int32)),
-        associative_scan=_scan,
+        associative_scan=lambda x, axis, add: x.cumsum(axis),
         cast=tile,
         cdiv=lambda a, b: -(-a // b),
         condition=lambda holds, disable_licm: holds,
@@ -262,7 +258,7 @@ def _plain(value, names):
     return value
 
 
-def run(kernel, device, grid, *args, num_warps=4, **constants):
+def run(kernel, device, grid, *args, num_warps=4, num_stages=1, **constants):
     """Stands in for `launch`."""
     for index in range(grid[0]):
         program = Program()

@@ -5,7 +5,7 @@ middle of that block is their anchor, and their decay is the earlier one's up to
 it. Each exponent is a sum of gates of one sign, so no gate can overflow it or cancel its digits, and none holds a gate
 from after the later token.
 
-The Triton kernels read these patterns from a small table. Computing them takes more instructions than all else in a level.
+The Triton kernels read these patterns from a small table: computing them would take most of a level's instructions.
 """
 
 import torch

@@ -1,5 +1,7 @@
 """The chunk-parallel half: each chunk's T and W. They are built transposed, as the scan multiplies them."""
 
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -162,29 +164,49 @@ def prepare_kda(
         tl.store(p_tile + (ws.READ_QUERIES * 64 * HEADS.BK + WIDTH * b), q[b] * decay * scale)
 
 
-def prepare(x: Inputs, scale: float, plan: Plan, tables: Tables) -> ws.Workspace:
-    heads, device = plan.heads, x.q.device
-    work = ws.allocate(plan, x.q)
-    # Unit keys keep every entry of A, P and T within float16's range, which has the digits that repeated keys need.
-    narrow = plan.activations.l2norm and plan.dtype != torch.float32
-    inputs = strided(x.q), strided(x.k), strided(x.g), x.A_log, x.dt_bias, strided(x.beta)
-    outputs = (work.mixers, *work[2:]) if heads.per_channel else work[:4]
-    rest, constants = (tables.chunks, x.q.shape[1], scale), {"HEADS": heads, "ACT": plan.activations}
+def _kernel(plan: Plan) -> tuple[Any, int, dict[str, Any]]:
+    """The kernel, its programs for each chunk, and the settings that are its own."""
+    heads = plan.heads
     if plan.gluon_prepare:
         from .sm90.kda_prepare import prepare_kda_sm90
 
-        grid = (plan.chunks * heads.HV,)
-        launch(prepare_kda_sm90, device, grid, *inputs, *outputs[:-1], *rest, **constants)
-        return work
-    args, constants = (*inputs, *outputs, *rest), {**constants, "num_stages": 1}
-    if narrow and not heads.per_channel and plan.hardware.kind != "rocm":
-        launch(prepare_gdn_in_a_warp, device, (plan.chunks * heads.H,), *args, **constants, num_warps=1)
-    else:
-        kernel = prepare_kda if heads.per_channel else prepare_gdn
-        if heads.per_channel:
-            roomy = narrow and plan.hardware.capability == 90
-            constants.update(WIDTH=min(heads.BK, 128) if roomy else 64, STAGES=3 if roomy else 1)
-        launch(
-            kernel, device, (plan.chunks * heads.HV,), *args, **constants, SOLVE=tl.float16 if narrow else tl.float32
+        return prepare_kda_sm90, heads.HV, {}
+    # Unit keys keep every entry of A, P and T within float16's range, which has the digits that repeated keys need.
+    narrow = plan.activations.l2norm and plan.dtype != torch.float32
+    solve = {"SOLVE": tl.float16 if narrow else tl.float32}
+    if heads.per_channel:
+        roomy = narrow and plan.hardware.capability == 90
+        return (
+            prepare_kda,
+            heads.HV,
+            {**solve, "WIDTH": min(heads.BK, 128) if roomy else 64, "STAGES": 3 if roomy else 1},
         )
+    if narrow and plan.hardware.kind != "rocm":
+        return prepare_gdn_in_a_warp, heads.H, {"num_warps": 1}
+    return prepare_gdn, heads.HV, solve
+
+
+def prepare(x: Inputs, scale: float, plan: Plan, tables: Tables) -> ws.Workspace:
+    work, (kernel, programs, settings) = ws.allocate(plan, x.q), _kernel(plan)
+    if plan.heads.per_channel:
+        outputs = work.mixers, work.inverses, work.scales, work.tiles, *([] if plan.gluon_prepare else [work.levels])
+    else:
+        outputs = work.mixers, work.writers, work.inverses, work.scales
+    launch(
+        kernel,
+        x.q.device,
+        (plan.chunks * programs,),
+        *map(strided, (x.q, x.k, x.g)),
+        x.A_log,
+        x.dt_bias,
+        strided(x.beta),
+        *outputs,
+        tables.chunks,
+        x.q.shape[1],
+        scale,
+        HEADS=plan.heads,
+        ACT=plan.activations,
+        num_stages=1,
+        **settings,
+    )
     return work

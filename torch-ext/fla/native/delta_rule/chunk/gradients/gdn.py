@@ -66,7 +66,8 @@ def gdn_head(
         dk_write = dot(da.T, k, dot(dp.T, q, dk_write))
         by_writing += tl.sum(k * dk_write, 1)
         add_to_group(Out[1], head, column, dk + dk_write * power[:, None], HEADS)
-    to_all = tl.sum(by_decay) * tl.exp2(total) + tl.sum(by_state * power)
-    dg = tl.cumsum(by_reading - by_writing * power, reverse=True) + to_all
+    from_here = by_reading - by_writing * power
+    to_all = tl.sum(by_decay) * tl.exp2(total) + tl.sum(by_state * power + from_here)
+    dg = to_all - (tl.cumsum(from_here) - from_here)
     store_gate_gradient(Gates, Out, head, 0, dg, HEADS, ACT)
     return by_writing / fraction

@@ -31,6 +31,7 @@ from .persistent import (
     through_norms,
 )
 
+_VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 _ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [8], [0]))
 _IN_EVERY_WARP = gl.constexpr(gl.BlockedLayout([2], [32], [8], [0]))  # so that a running sum needs no barrier
 
@@ -97,9 +98,7 @@ def gdn_gradients_sm90(
     values, states = (allocate(DO), allocate(DV), allocate(Errors)), (allocate(States), allocate(DStates))
     keys, results = (allocate(Q), allocate(K)), (allocate(DQ), allocate(DK))
     pairs = _square(), _square(), _square(), _square()
-    vectors = gl.allocate_shared_memory(
-        gl.float32, [256], gl.SwizzledSharedLayout(1, 1, 1, [0])
-    )  # a record's last four
+    vectors = gl.allocate_shared_memory(gl.float32, [256], _VECTOR)  # a record's four from BETA on
     barriers = new_barrier(), new_barrier(), new_barrier()  # of the values, the states and the keys
     publish()
 
@@ -151,7 +150,7 @@ def gdn_gradients_sm90(
             by_reading, by_writing = row_sums(read(q) * dq + read(k) * dk, read(k) * dk_write)
 
             from_here = gl.convert_layout(by_reading - by_writing * power, _IN_EVERY_WARP)
-            dg = gl.associative_scan(from_here, 0, _add, reverse=True) + to_all
+            dg = to_all + gl.sum(from_here, 0) - (gl.associative_scan(from_here, 0, _add) - from_here)
             store_scalars(DG, at, hv, through_gate(Sums, record, 0, raw_gate, dg, HEADS, ACT), o_token)
             store_beta_gradient(DBeta, at, hv, gl.arange(0, 64, TOKENS), raw_beta, by_writing / fraction, ACT)
         tma.store_wait(0)

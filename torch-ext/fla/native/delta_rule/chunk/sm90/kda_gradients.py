@@ -54,9 +54,8 @@ def _through_levels(sums, dp, da, q, k, gates, beta, operands):
     level = gl.cast(levels.LEVELS - 1, gl.int32)
     while tl.condition(level >= 0, disable_licm=True):
         row = gl.arange(0, 64, _ROWS)
-        spans = tokens_before(row + 1, gl.float16, _LEFT) - tokens_before(
-            (row >> level | 1) << level, gl.float16, _LEFT
-        )
+        anchor = (row >> level | 1) << level
+        spans = tokens_before(row + 1, gl.float16, _LEFT) - tokens_before(anchor, gl.float16, _LEFT)
         from_anchor = product(spans, gates, WIDE)
         last = gl.max(gl.abs(from_anchor)) <= levels.WIDE_RANGE
         reads = (gl.arange(0, 64, TOKENS) >> level) & 1 == 1
