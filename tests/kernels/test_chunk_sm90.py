@@ -99,7 +99,7 @@ def op(kind, monkeypatch, bfloat16_arithmetic):  # noqa: F811
 
 
 def make(kind, lengths, **options):
-    H = 2 if GPU else 1
+    H = 16 if GPU else 1
     options = {"heads": (H, H if kind == "kda" else 2 * H), "sizes": (128, 128), **options}
     return cases.make(kind, lengths, dtype=torch.bfloat16, **options)
 
@@ -125,7 +125,7 @@ def test_smaller_heads_as_views_among_nans(kind, op, heads):
 
 @pytest.mark.parametrize("kind", ["kda"])
 def test_kda_on_its_lower_bound(kind, op):
-    x = make(kind, 70, heads=(4, 4), **BOUNDED)  # the norm of one head's d_A_log is too few numbers
+    x = make(kind, 70, heads=(16, 16) if GPU else (4, 4), **BOUNDED)  # one head's d_A_log is too few numbers
     x["g"][:, 16:40, :, ::2] += 12
     cases.check(op, x, gradients=True)
 

@@ -79,7 +79,7 @@ def test_a_random_call_on_the_gluon_route(seed):
     draw = random.Random(seed)
     kind, lengths = draw.choice(list(CHUNK)), [draw.choice([*EDGES, draw.randrange(700)]) for _ in range(5)]
     lengths[0] = max(lengths[0], 8)
-    heads = (2, 2) if kind == "kda" else (2, 4)
+    heads = (16, 16) if kind == "kda" else (4, 16)
     x = make(kind, lengths if seed % 2 else lengths[0], heads=heads, seed=seed, **(FUSED if seed % 2 else {}))
     strength = draw.choice([-3, 0, 3, 5])
     x["g"] = x["g"] + strength if seed % 2 else x["g"] * 3.0**strength

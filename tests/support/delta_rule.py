@@ -21,6 +21,8 @@ GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
 DTYPE = torch.bfloat16 if GPU else torch.float32
 HEADS, SIZES = ((2, 4), (128, 128)) if GPU else ((1, 2), (32, 32))
+# A_log's gradient is one sum for each head. With few heads they all cancel now and then, and hide the error's scale.
+MANY_HEADS = (4, 16) if GPU else HEADS
 
 CHUNK = {"gdn": fla_bundle.chunk_gated_delta_rule, "kda": fla_bundle.chunk_kda}
 RECURRENT = {"gdn": fla_bundle.fused_recurrent_gated_delta_rule, "kda": fla_bundle.fused_recurrent_kda}
@@ -35,12 +37,13 @@ our_routes = pytest.mark.parametrize("backend", ["triton", "torch"])
 all_routes = pytest.mark.parametrize("backend", ["triton", "torch", "upstream"])
 
 
-def make(kind, lengths, *, batch=1, heads=HEADS, sizes=SIZES, dtype=DTYPE, seed=0, **options):
+def make(kind, lengths, *, batch=1, heads=None, sizes=SIZES, dtype=DTYPE, seed=0, **options):
     """Keyword arguments for an op. `lengths` is a number, or a list for packed sequences.
 
     The gate is weak, so that a mistake in an early chunk still shows at the end.
     """
     generator = torch.Generator(DEVICE).manual_seed(seed)
+    heads = heads or (MANY_HEADS if options.get("use_gate_in_kernel") else HEADS)
 
     def normal(*shape, dtype=torch.float32):
         return torch.randn(*shape, generator=generator, device=DEVICE).to(dtype)
