@@ -5,11 +5,12 @@ import os
 
 import pytest
 import torch
-from support import gpu
+from support import gpu, interpreter
 from support.bundle import import_source_tree
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    interpreter.patch_once_for_each_launch()
 elif "PYTEST_XDIST_WORKER" in os.environ:
     gpu.compile_each_kernel_once()
 torch.set_num_threads(1)

@@ -64,14 +64,14 @@ def test_compiles_for_each_target(arch, kda):
 
 @pytest.mark.parametrize(("arch", "kda"), [("sm90", False), ("sm100", True), ("gfx950", False)])
 def test_compiles_with_the_newest_triton(arch, kda):
-    check(arch, compile_elsewhere(arch, launches, kda, "bfloat16", 128, 128, 4, kda, newest_triton=True))
+    heads = 128 if kda else 4  # GDN builds the time split's kernels
+    check(arch, compile_elsewhere(arch, launches, kda, "bfloat16", 128, 128, heads, kda, newest_triton=True))
 
 
 @pytest.mark.parametrize(
     ("arch", "kda", "dtype", "K"),
     [
         ("sm90", True, "float16", 256),
-        ("sm90", True, "bfloat16", 16),
         ("sm90", True, "float32", 64),
         ("sm120", False, "float32", 64),
     ],

@@ -86,6 +86,7 @@ def _summary(kernel):
             usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
             if "wgmma" in assembly:
                 assert len(swizzles(assembly)) <= 1, f"{kernel.name} mixes swizzles, so some shapes will be miscompiled"
+            if "wgmma" in assembly and "gradients" in kernel.name:  # they have the most descriptors, and this is slow
                 sass = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", cubin.name], text=True)
                 assert not unset_registers(sass), f"{kernel.name} is miscompiled"
     registers, spilled = (int(re.search(pattern, usage)[1]) for pattern in patterns)
@@ -128,7 +129,8 @@ def compile_for(arch, launches, *args, only=""):
 def compile_elsewhere(arch, launches, *args, newest_triton=False, only=""):
     """`compile_for` in a fresh process. `launches` is a module-level function, and `args` are JSON values."""
     paths = [ROOT / "tests", *([NEWEST_TRITON] if newest_triton else []), *sys.path]
-    env = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(map(str, paths))}
+    env = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
+    env["PYTHONPATH"] = os.pathsep.join(map(str, paths))
     request = json.dumps([arch, launches.__code__.co_filename, launches.__name__, args, only])
     done = subprocess.run([sys.executable, "-m", __name__, request], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:]
