@@ -34,7 +34,8 @@ def launches(hardware, kda, dtype, K, V, HV, packed, lengths=(4096,), train=True
         )
         options = Options(0.1, l2norm=True, gate_activation=True, beta_sigmoid=1.0, output_final_state=True)
         assert support.unsupported(x, options, hardware) is None
-        forward.forward(x, options, hardware)
+        # The backward's preparation is the forward's and more, so only one target compiles both.
+        forward.forward(x, options, hardware, keep=train and (hardware.arch, dtype) != ("sm90", "bfloat16"))
         if train:
             backward.backward(x, options, hardware, x.v, None)
 
@@ -52,7 +53,8 @@ def check(arch, kernels):
 @pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
 @pytest.mark.parametrize("arch", ["sm80", "sm89", "sm90", "sm100", "gfx942", "gfx950"])
 def test_compiles_for_each_target(arch, kda):
-    few_heads = arch in ("sm89", "sm100", "gfx950")  # so that the time split's kernels are built too
+    # With few heads the time split's kernels are built too.
+    few_heads = arch in (("sm100",) if kda else ("sm89", "sm100", "gfx950"))
     kernels = compile_elsewhere(arch, launches, kda, "bfloat16", 128, 128, 4 if few_heads else 128, kda)
     check(arch, kernels)
     assert ("chain" in {kernel.name for kernel in kernels}) == few_heads

@@ -5,6 +5,7 @@ starting it. `compile_elsewhere` does so in a fresh process, as tests must: thei
 """
 
 import contextlib
+import functools
 import importlib.util
 import json
 import os
@@ -12,6 +13,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import traceback
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from unittest import mock
@@ -126,24 +128,50 @@ def compile_for(arch, launches, *args, only=""):
     return [_summary(kernel) for kernel in kernels]
 
 
-def compile_elsewhere(arch, launches, *args, newest_triton=False, only=""):
-    """`compile_for` in a fresh process. `launches` is a module-level function, and `args` are JSON values."""
+@functools.cache
+def _server(newest_triton):
     paths = [ROOT / "tests", *([NEWEST_TRITON] if newest_triton else []), *sys.path]
     env = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
     env["PYTHONPATH"] = os.pathsep.join(map(str, paths))
+    command = [sys.executable, "-m", __name__]
+    return subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+
+def compile_elsewhere(arch, launches, *args, newest_triton=False, only=""):
+    """`compile_for` in a fresh process. `launches` is a module-level function, and `args` are JSON values."""
+    server = _server(newest_triton)
     request = json.dumps([arch, launches.__code__.co_filename, launches.__name__, args, only])
-    done = subprocess.run([sys.executable, "-m", __name__, request], env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr[-4000:]
-    return [Compiled(**fields) for fields in json.loads(done.stdout.splitlines()[-1])]
+    print(request, file=server.stdin, flush=True)
+    reply = json.loads(server.stdout.readline())
+    assert isinstance(reply, list), reply
+    return [Compiled(**fields) for fields in reply]
 
 
-def _main(arch, path, name, args, only):
+def _reply(arch, path, name, args, only):
+    try:
+        spec = importlib.util.spec_from_file_location("launches", path)
+        module = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        return [asdict(kernel) for kernel in compile_for(arch, getattr(module, name), *args, only=only)]
+    except Exception:
+        return traceback.format_exc()[-4000:]
+
+
+def _serve():
+    """Forks for each request, as importing torch and hashing Triton take longer than most compilations."""
+    from triton.runtime.cache import triton_key
+
     import_source_tree()
-    spec = importlib.util.spec_from_file_location("launches", path)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    print(json.dumps([asdict(kernel) for kernel in compile_for(arch, getattr(module, name), *args, only=only)]))
+    triton_key()
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    for request in sys.stdin:
+        if os.fork() == 0:
+            print(json.dumps(_reply(*json.loads(request))), file=replies, flush=True)
+            os._exit(0)
+        if status := os.wait()[1]:
+            print(json.dumps(f"the compiler crashed with status {status}"), file=replies, flush=True)
 
 
 if __name__ == "__main__":
-    _main(*json.loads(sys.argv[1]))
+    _serve()
