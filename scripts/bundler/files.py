@@ -5,7 +5,8 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -89,6 +90,18 @@ def write_whole(path: Path, data: bytes) -> None:
         raise Failure(f"cannot write {path}: {error.strerror}") from None
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def provisionally(path: Path, data: bytes) -> Iterator[None]:
+    """Replaces `path`, and puts the old file back if the block fails."""
+    old = read_bytes(path)
+    write_whole(path, data)
+    try:
+        yield
+    except BaseException:
+        write_whole(path, old)
+        raise
 
 
 def top_entries(paths: Iterable[str]) -> set[str]:

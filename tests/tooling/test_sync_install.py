@@ -116,11 +116,23 @@ def test_after_a_kill_at_any_step_the_next_run_restores_the_old_tree(synced):
     assert step > 10 and (synced.package / "ops/fresh").exists()
 
 
+def limit_file_size():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+
 def test_a_full_disk_leaves_the_old_tree(synced):
     wheel = synced.release("9.1.0", {"fla/ops/large.py": "\n" * 200_000})
-
-    def limit():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
-
     message = "cannot write to .*File too large. Its old contents are kept"
-    synced.refuses("sync", "--source", wheel, "--update-pin", preexec_fn=limit, saying=message)
+    synced.refuses("sync", "--source", wheel, "--update-pin", preexec_fn=limit_file_size, saying=message)
+
+
+def test_a_pin_that_cannot_be_written_leaves_the_old_tree(synced):
+    wheel, rules = synced.release("9.1.0", NEXT), synced.root / "upstream.toml"
+    rules.write_text(rules.read_text() + "\n" * 200_000)
+    message = "cannot write .*upstream.toml: File too large"
+    synced.refuses("sync", "--source", wheel, "--update-pin", preexec_fn=limit_file_size, saying=message)
+
+
+def test_a_refused_sync_leaves_the_old_pin(synced):
+    write(synced.package, {"ops/rare/__init__.py": "edited = True"})
+    synced.refuses("sync", "--source", synced.release("9.1.0", NEXT), "--update-pin", saying="edited by hand")
