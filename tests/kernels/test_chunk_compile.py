@@ -34,8 +34,7 @@ def launches(hardware, kda, dtype, K, V, HV, packed, lengths=(4096,), train=True
         )
         options = Options(0.1, l2norm=True, gate_activation=True, beta_sigmoid=1.0, output_final_state=True)
         assert support.unsupported(x, options, hardware) is None
-        # The backward's preparation is the forward's and more, so only one target compiles both.
-        forward.forward(x, options, hardware, keep=train and (hardware.arch, dtype) != ("sm90", "bfloat16"))
+        forward.forward(x, options, hardware)
         if train:
             backward.backward(x, options, hardware, x.v, None)
 
@@ -53,8 +52,7 @@ def check(arch, kernels):
 @pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
 @pytest.mark.parametrize("arch", ["sm80", "sm89", "sm90", "sm100", "gfx942", "gfx950"])
 def test_compiles_for_each_target(arch, kda):
-    # With few heads the time split's kernels are built too.
-    few_heads = arch in (("sm100",) if kda else ("sm89", "sm100", "gfx950"))
+    few_heads = arch in ("sm89", "sm100", "gfx950")  # so that the time split's kernels are built too
     kernels = compile_elsewhere(arch, launches, kda, "bfloat16", 128, 128, 4 if few_heads else 128, kda)
     check(arch, kernels)
     assert ("chain" in {kernel.name for kernel in kernels}) == few_heads
@@ -66,17 +64,12 @@ def test_compiles_for_each_target(arch, kda):
 
 @pytest.mark.parametrize(("arch", "kda"), [("sm90", False), ("sm100", True), ("gfx950", False)])
 def test_compiles_with_the_newest_triton(arch, kda):
-    heads = 128 if kda else 4  # GDN builds the time split's kernels
-    check(arch, compile_elsewhere(arch, launches, kda, "bfloat16", 128, 128, heads, kda, newest_triton=True))
+    check(arch, compile_elsewhere(arch, launches, kda, "bfloat16", 128, 128, 4, kda, newest_triton=True))
 
 
 @pytest.mark.parametrize(
     ("arch", "kda", "dtype", "K"),
-    [
-        ("sm90", True, "float16", 256),
-        ("sm90", True, "float32", 64),
-        ("sm120", False, "float32", 64),
-    ],
+    [("sm90", True, "float16", 256), ("sm90", True, "float32", 64), ("sm120", False, "float32", 64)],
 )
 def test_other_dtypes_and_key_sizes_fit(arch, kda, dtype, K):
     check(arch, compile_elsewhere(arch, launches, kda, dtype, K, 64, 128, False))

@@ -88,7 +88,6 @@ def _summary(kernel):
             usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
             if "wgmma" in assembly:
                 assert len(swizzles(assembly)) <= 1, f"{kernel.name} mixes swizzles, so some shapes will be miscompiled"
-            if "wgmma" in assembly and "gradients" in kernel.name:  # they have the most descriptors, and this is slow
                 sass = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", cubin.name], text=True)
                 assert not unset_registers(sass), f"{kernel.name} is miscompiled"
     registers, spilled = (int(re.search(pattern, usage)[1]) for pattern in patterns)
