@@ -58,13 +58,14 @@ def make_inputs(shape: Shape, decay: float, device: torch.device) -> dict[str, T
         q, k, v = torch.randn(*tokens, sum(widths), dtype=dtype, device=device).split(widths, -1)
     else:
         q, k, v = (torch.randn(*tokens, width, dtype=dtype, device=device) for width in widths)
-    decays = torch.tensor([20 if shape.resets else decay, decay], device=device).repeat(shape.key_size)
+    decays = torch.full([shape.key_size] if shape.kda else [], decay, device=device)
+    if shape.resets:
+        decays[::2] = 20
     return {
         "q": q.unflatten(2, (H, -1)),
         "k": k.unflatten(2, (H, -1)),
         "v": v.unflatten(2, (HV, -1)),
-        "g": -(decays[: shape.key_size] if shape.kda else decay)
-        * (0.5 + torch.rand(*tokens, HV, *[shape.key_size] * shape.kda, device=device)),
+        "g": -decays * (0.5 + torch.rand(*tokens, HV, *decays.shape, device=device)),
         "beta": torch.randn(*tokens, HV, dtype=dtype, device=device).sigmoid(),
     }
 

@@ -102,7 +102,10 @@ class Plan(NamedTuple):
         # KDA spills with 64 keys. But on Hopper narrower tiles have another swizzle, and ptxas can miscompile a kernel
         # that has two.
         least = 64 if hardware.capability == 90 else 32
-        return 128 if roomy and heads.VP == 128 else 64 if roomy else least, least if heads.per_channel else 64
+        keys = least if heads.per_channel else 64
+        if not roomy:
+            return least, keys
+        return (128 if heads.VP == 128 else 64), keys
 
 
 @functools.lru_cache(maxsize=256)
