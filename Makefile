@@ -1,8 +1,11 @@
 PYTHON ?= python3
 JOBS ?= auto
 
+# Python compiles a module when it is first imported, which takes far less time than pip compiling them all.
+unexport PYTHONDONTWRITEBYTECODE
+
 PY := .venv/bin/python
-PIP := PIP_USER=0 $(PY) -m pip install --quiet --disable-pip-version-check
+PIP := PIP_USER=0 $(PY) -m pip install --quiet --disable-pip-version-check --no-compile
 VENV := .venv/.installed
 STACKS := .venv/stacks/old/.installed .venv/stacks/triton-newest/.installed
 
