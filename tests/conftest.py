@@ -32,3 +32,4 @@ def pytest_runtest_setup(item):
 def pytest_runtest_teardown(item):
     if torch.cuda.is_initialized():
         gpu.stop_after_a_fault(item)
+        gpu.release_memory()

@@ -94,8 +94,8 @@ def _trial(request: Request, shape: Shape, decay: float, training: bool, rivals:
         pins.select("kda-1x8192-64/64" if shape.kda else "gdn-1x32768-2/8" if few_heads else "gdn-4x8192-16/32")
         contenders["upstream"] = _step(_op(fla_bundle.ops, shape, cu_seqlens), inputs, d_o)
         options, hardware = Options(1.0, l2norm=True), describe(request.device)
-        if (training or shape.kda) and not sm90_unsupported(Inputs(*inputs), options, hardware):
-            contenders["our Gluon route"] = _step(_op(fla_bundle, shape, cu_seqlens, backend="gluon"), inputs, d_o)
+        if shape in HEADLINE and not sm90_unsupported(Inputs(*inputs), options, hardware):
+            contenders["our Triton route"] = _step(_op(fla_bundle, shape, cu_seqlens, backend="triton"), inputs, d_o)
         for name, peer in installed_peers(shape, named).items():
             if peer.has_backward or not training:
                 step = _step(peer.forward, peer.inputs, d_o)

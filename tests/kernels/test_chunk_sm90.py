@@ -42,17 +42,14 @@ def make_call(kda=False, K=128, V=128, dtype=torch.bfloat16, hardware=HOPPER, re
         ({"K": 64}, "K=64"),
         ({"K": 100}, "K=100"),
         ({"V": 192}, "V=192"),
-        ({"recurrent": True}, "chunk ops"),
+        ({"recurrent": True}, "does not exist"),
     ],
 )
 def test_each_broken_condition_is_refused(change, reason):
-    assert routes.pick(make_call(), "gluon") == "gluon"
+    assert routes.pick(make_call(), "auto") == "gluon"
+    assert routes.pick(make_call(**change), "auto") == "triton"
     with pytest.raises(ValueError, match=reason):
         routes.pick(make_call(**change), "gluon")
-
-
-def test_they_run_only_on_request():
-    assert routes.pick(make_call(), "auto") == "triton"
 
 
 def launches(hardware, kda):

@@ -30,7 +30,7 @@ def compare(kind, backend, layout, lengths, group=None):
     x = make(kind, lengths, **FUSED, initial_state=None, output_final_state=False)
     x["beta"] -= 3  # weak writes, so that a state still matters several ranks later
     names = [*TOKENS, "A_log", "dt_bias"]
-    d_o = make(kind, lengths, seed=1)["v"]
+    d_o = make(kind, lengths, seed=1, **FUSED)["v"]
     whole = {name: x[name].double().requires_grad_() for name in names}
     o = exact(**{**x, **whole})[0]
     expected = {"o": o, **dict(zip(names, torch.autograd.grad(o, list(whole.values()), d_o.double()), strict=True))}
@@ -94,6 +94,9 @@ def torch_route():
 def triton_route():
     compare("gdn", "triton", "contiguous", [7, 2500, 93] if GPU else [7, 25])
     compare("kda", "triton", "zigzag", [7, 2500, 93] if GPU else [3, 29])
+    if GPU:  # with the card's own kernels, if it has any
+        compare("gdn", "auto", "zigzag", [7, 300, 93])
+        compare("kda", "auto", "contiguous", [7, 300, 93])
 
 
 @pytest.mark.parametrize(("scenario", "ranks"), [("torch_route", 2), ("torch_route", 4), ("triton_route", 2)])

@@ -159,7 +159,9 @@ def test_compiles_as_one_graph_with_dynamic_shapes(backend):
     def block(x, weight, bias, cu_seqlens):
         return fla.causal_conv1d_fn(x, weight, bias, "silu", cu_seqlens=cu_seqlens, backend=backend)
 
-    compiled = torch.compile(block, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled = torch.compile(
+        block, fullgraph=True, dynamic=True, backend="aot_eager" if DEVICE == "cpu" else "inductor"
+    )
     for lengths in [3, 6], [5, 1, 7]:
         ours = functools.partial(compiled, cu_seqlens=bounds_of(lengths))
         reference = functools.partial(convolution, activation="silu", lengths=lengths)

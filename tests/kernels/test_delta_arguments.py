@@ -154,7 +154,8 @@ def call_on(hardware, *, K=128, V=128, batch=1, dtype=torch.bfloat16, recurrent=
 @pytest.mark.parametrize(
     ("call", "route"),
     [
-        (call_on(H100), "triton"),
+        (call_on(H100), "gluon"),
+        (call_on(H100, K=64), "triton"),
         (call_on(H100, recurrent=True, K=512, V=512), "triton"),
         (call_on(H100, V=512), "upstream"),
         (call_on(H100, V=512, batch=2048), "torch"),
@@ -183,4 +184,4 @@ def test_auto_says_once_why_it_fell_back(caplog):
     with caplog.at_level(logging.INFO, "fla_bundle"):
         for _ in range(2):
             routes.pick(call_on(H100, V=333), "auto")
-    assert [record.message.count("got 333") for record in caplog.records] == [1]
+    assert ["got 333" in record.message for record in caplog.records] == [True]

@@ -56,6 +56,8 @@ def _number_sequences(op: str, cu_seqlens: Tensor, x: Tensor) -> Tensor | None:
     if cu_seqlens.shape[0] == 2:
         return None
     tokens = torch.arange(x.shape[2], device=x.device, dtype=cu_seqlens.dtype)
+    if torch.compiler.is_compiling():  # on a GPU, torch 2.11's Inductor searches a slice from its base's start
+        return (cu_seqlens[1:-1] <= tokens[:, None]).sum(1, dtype=torch.int32)[None]
     return torch.searchsorted(cu_seqlens[1:-1].contiguous(), tokens, right=True, out_int32=True)[None]
 
 

@@ -9,13 +9,12 @@ from . import derived, torch_route, triton_route, upstream_route
 from .call import Call, Inputs, Pool, Result, sequence_count
 from .checks import check_boundaries
 
-_UNSUPPORTED = {
+_RECURRENT = {
     "triton": triton_route.unsupported,
     "upstream": upstream_route.unsupported,
     "torch": torch_route.unsupported,
 }
-# "auto" takes no kernel for one architecture until it has run on that card and measured faster.
-_ON_REQUEST = {"gluon": triton_route.gluon_unsupported}
+_CHUNKED = {"gluon": triton_route.gluon_unsupported, **_RECURRENT}
 _OTHERS = {"upstream": upstream_route.forward, "torch": torch_route.forward}
 
 
@@ -23,7 +22,7 @@ def pick(call: Call, backend: str) -> str:
     x = call.x
     if x.cu_seqlens is not None and x.cu_seqlens.is_cpu:
         check_boundaries(call.op, "cu_seqlens", x.cu_seqlens.tolist(), x.q.shape[1])
-    route = choose(call.op, backend, _ON_REQUEST if backend == "gluon" else _UNSUPPORTED, call)
+    route = choose(call.op, backend, _RECURRENT if call.recurrent else _CHUNKED, call)
     return route if x.q.shape[1] and sequence_count(x) else "torch"
 
 

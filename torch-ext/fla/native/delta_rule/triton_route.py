@@ -26,8 +26,6 @@ def unsupported(call: Call) -> str | None:
 
 
 def gluon_unsupported(call: Call) -> str | None:
-    if call.recurrent:
-        return "serves only the chunk ops"
     return support.sm90_unsupported(call.x, call.options, call.hardware)
 
 
