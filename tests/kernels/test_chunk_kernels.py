@@ -7,9 +7,8 @@ from unittest import mock
 
 import pytest
 import torch
-import triton.language as tl
 from fla_bundle.native.delta_rule.call import Inputs, Options
-from fla_bundle.native.delta_rule.chunk import backward, forward, pieces, plan, scan, steps
+from fla_bundle.native.delta_rule.chunk import backward, forward, pieces, plan, scan, summaries
 from fla_bundle.native.hardware import Hardware, describe
 from support.bfloat16 import bfloat16_arithmetic  # noqa: F401
 from support.delta_rule import (
@@ -80,7 +79,8 @@ def test_kda_leaves_room_for_the_size_of_the_outputs_gradient(size):
 @pytest.mark.usefixtures("bfloat16_arithmetic")
 def test_the_chain_of_segments_keeps_16_bits(monkeypatch):
     monkeypatch.setattr(plan, "_SHORTEST_SEGMENT", 1)
-    monkeypatch.setattr(steps, "_INTERPRETED", tl.constexpr(False))
+    empty_maps = summaries.empty_maps
+    monkeypatch.setattr(summaries, "empty_maps", lambda *args: empty_maps(*args).bfloat16())
     x = make("gdn", 256, dtype=torch.float32)
     x["g"] /= 100
     assert_close(results(direct, x), results(exact, x), 1e-4 if GPU else 2e-5)

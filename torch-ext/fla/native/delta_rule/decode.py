@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..hardware import Hardware
+from ..overlap import follow_previous_kernel, launch_options, overlaps
 from ..relaunch import Relaunch
 from .activations import log_gate, write_strength
 from .call import Call, Inputs, Pool, sequence_count, state_shape
@@ -82,6 +83,7 @@ def decode_kernel(
     GATE_ACTIVATION: tl.constexpr,
     BETA_SIGMOID: tl.constexpr,
     ONE_TOKEN: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     """One program takes BV value channels of one head through one sequence's tokens.
 
@@ -97,6 +99,7 @@ def decode_kernel(
     m_k, m_v = o_k < K, o_v < V
     m_state = m_k[:, None] & m_v[None, :]
 
+    follow_previous_kernel(OVERLAP)
     row, live = sequence, True
     if state_indices is not None:
         row = tl.load(state_indices + sequence).to(tl.int64)
@@ -236,7 +239,9 @@ class Decoder:
             GATE_ACTIVATION=options.gate_activation,
             BETA_SIGMOID=options.beta_sigmoid,
             ONE_TOKEN=one_token,
+            OVERLAP=overlaps(call.hardware),
             **tiles,
+            **launch_options(overlaps(call.hardware)),
         )
 
     def __call__(self, x: Inputs, pool: Pool | None = None) -> tuple[Tensor, Tensor | None]:

@@ -48,4 +48,4 @@ class Static:
     rows: int
     keys: int
     stages: int
-    overlap: bool  # programmatic dependent launch: a kernel starts while the one before it ends
+    overlap: bool  # see `native/overlap.py`

@@ -9,6 +9,7 @@ much, whether one context was cut in a hundred or a hundred in two. The order of
 import triton
 import triton.language as tl
 
+from ..overlap import follow_previous_kernel
 from . import schedule
 from .schedule import FIRST_PROGRAM, FIRST_ROW, FIRST_SLOT, NO_PEAK, PIECES, RANK, RECORD, ROWS
 
@@ -39,7 +40,7 @@ def combine(results, STATIC: tl.constexpr, WORKERS: tl.constexpr, TILE: tl.const
     """Grid: (slots * WORKERS, lanes, kv_heads). MOST_PIECES is a power of two."""
     slots = schedule.first_slot(tl.num_programs(0) // WORKERS)
     p_record = results.records + (slots + tl.program_id(0) // WORKERS) * RECORD
-    schedule.follow_previous_kernel(STATIC)
+    follow_previous_kernel(STATIC.overlap)
     pieces, rank = tl.load(p_record + PIECES), tl.load(p_record + RANK)
     record = (
         pieces,

@@ -10,6 +10,7 @@ import torch
 
 from ..hardware import Hardware
 from ..launch import launch
+from ..overlap import launch_options, overlaps
 from ..replay import empty, replayed
 from . import splits, triton_kernel
 from .arguments import Buffers, Results, Static, Strided
@@ -46,7 +47,7 @@ def _compiled_for(
     """The constexprs and options of the decode kernel, and those of the merge, which depends on less."""
     sizes = group, latent, rope, width(latent), width(rope), page_size
     static = Static(*sizes, causal, tiling.rows, tiling.keys, tiling.stages, overlap)
-    options = {"launch_pdl": True} if overlap else {}
+    options = launch_options(overlap)
     merge = {
         "STATIC": dataclasses.replace(static, rope=0, rope_width=0, page_size=0, causal=False, keys=0, stages=0),
         "WORKERS": max(1, static.rows * static.latent_width // MERGE_SHARE),
@@ -75,7 +76,7 @@ def _launches(tensors: Sequence[Any], numbers: tuple[Any, ...], route: str, hard
     (sequences, columns), (_, page_size, kv_heads, latent) = table.shape, call.latent.shape
     fixed_page_size = page_size if columns > 1 or page_size == 1 else 0
     constants, merge_constants = _compiled_for(
-        group, latent, call.rope.shape[3], fixed_page_size, call.causal, tiling, hardware.capability >= 90
+        group, latent, call.rope.shape[3], fixed_page_size, call.causal, tiling, overlaps(hardware)
     )
     plan = splits.plan(
         call.splits,

@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from ..overlap import follow_previous_kernel
 
 # A record's fields. PIECES is 0 in a slot that this call has not used.
 PIECES, RANK, FIRST_PROGRAM, FIRST_SLOT, FIRST_ROW, ROWS = map(tl.constexpr, range(6))
@@ -34,14 +35,6 @@ class Piece(NamedTuple):
     end: Any
     lead: Any  # under a causal mask, token t sees the keys before t + lead
     slot: Any  # -1 for a whole task
-
-
-@triton.jit
-def follow_previous_kernel(STATIC: tl.constexpr):
-    """Nothing may be read or written before this."""
-    if STATIC.overlap:
-        gdc_wait()
-        gdc_launch_dependents()
 
 
 @triton.jit
@@ -92,7 +85,7 @@ def run_pieces(
     program, programs = tl.program_id(0), tl.num_programs(0)
     slots = first_slot(tl.where(splits > 0, programs, 2 * programs))
     records = buffers.results.records + slots * RECORD
-    follow_previous_kernel(STATIC)
+    follow_previous_kernel(STATIC.overlap)
     if splits != 1:
         tl.store(records + program * RECORD + PIECES, 0)
     if splits == 0:

@@ -13,19 +13,20 @@ from .forward import Kept
 from .gradients.launch import Scanned, input_gradients
 from .pieces import clear_padding
 from .plan import CHUNK, make_plan
-from .scan import Prepared, channels_last, dense_where_needed, prepare_call, run_scan
+from .scan import Prepared, channels_last, dense_where_needed, prepare_call, prepare_summaries, run_scan
 
 
 def _launches(tensors: Sequence[Any], options: Options, hardware: Hardware) -> tuple[Tensor | None, ...]:
     count = len(Inputs._fields)
     x, (d_o, d_final, *saved) = Inputs(*tensors[:count]), tensors[count:]
+    plan = make_plan(x, options, hardware, backward=True)
     if saved:
         tables, work, start, maps = Kept.unflatten(saved)
-        call = Prepared(x, make_plan(x, options, hardware, backward=True), tables, work, options.state_v_first)
+        call = Prepared(x, plan, tables, work, float(options.scale), options.state_v_first)
     else:
-        call = prepare_call(x, options, hardware, backward=True)
+        call = prepare_call(x, options, plan)
         start, maps = split.forward_starts(call)
-    plan, heads = call.plan, call.plan.heads
+    heads = plan.heads
     d_start = split.reverse_starts(call, maps, d_o, d_final)
 
     rows = plan.chunks * heads.HV * heads.VP
@@ -35,7 +36,7 @@ def _launches(tensors: Sequence[Any], options: Options, hardware: Hardware) -> t
     d_initial = None if x.initial_state is None else call.empty_states(plan.sequences)
     run_scan(call, d_o, d_start, end=d_initial, out=d_v, states=d_states, reverse=True)
 
-    dq, dk, dg, dbeta, sums = input_gradients(call, float(options.scale), Scanned(d_o, d_v, errors, states, d_states))
+    dq, dk, dg, dbeta, sums = input_gradients(call, Scanned(d_o, d_v, errors, states, d_states))
     clear_padding(plan, x.cu_seqlens, dq, dk, d_v, dg, dbeta)
     return dq, dk, d_v, dg, dbeta, sums, d_initial
 
@@ -64,6 +65,6 @@ def _like(gradient: Tensor | None, like: Tensor | None) -> Tensor | None:
 
 def state_gradient(x: Inputs, options: Options, hardware: Hardware, d_o: Tensor) -> Tensor:
     """[N, HV, K, V]: the gradient of each sequence's initial state, through its outputs alone."""
-    call = prepare_call(dense_where_needed(x._replace(initial_state=None), options), options, hardware, backward=True)
+    call = prepare_summaries(x, options, hardware, backward=True)
     totals = split.sequence_summaries(call, channels_last(d_o.to(call.plan.dtype)))
     return totals.mT[:, :, : call.plan.heads.K, : call.plan.heads.V].contiguous()

@@ -10,7 +10,8 @@ from ...replay import empty, replayed
 from ..call import Inputs, Options, Result
 from . import split
 from .pieces import Tables, clear_padding
-from .scan import dense_where_needed, prepare_call, run_scan
+from .plan import make_plan
+from .scan import dense_where_needed, prepare_call, prepare_summaries, run_scan
 from .workspace import Workspace
 
 
@@ -20,7 +21,7 @@ class Kept(NamedTuple):
     tables: Tables
     work: Workspace
     starts: Tensor | None  # the state at which each segment starts
-    maps: Tensor | None  # each segment's summary
+    maps: Tensor | None  # each segment's M
 
     def flatten(self) -> tuple[Tensor | None, ...]:
         return *self.tables, *self.work, self.starts, self.maps
@@ -37,8 +38,10 @@ def worth_keeping(x: Inputs, options: Options) -> bool:
 
 
 def _launches(tensors: Sequence[Any], options: Options, hardware: Hardware, keep: bool) -> tuple[Tensor | None, ...]:
-    call = prepare_call(Inputs(*tensors), options, hardware, backward=keep)
-    x, plan = call.x, call.plan
+    x = Inputs(*tensors)
+    plan = make_plan(x, options, hardware)
+    keep = keep and not plan.fused  # its backward prepares while it waits for memory
+    call = prepare_call(x, options, plan._replace(backward=keep))
     starts, maps = split.forward_starts(call)
     B = x.v.shape[0]
     o = empty(x.v, *x.v.shape)
@@ -50,14 +53,14 @@ def _launches(tensors: Sequence[Any], options: Options, hardware: Hardware, keep
 
 
 def forward(x: Inputs, options: Options, hardware: Hardware, keep: bool = False) -> tuple[Result, Sequence[Any]]:
-    """The result, which has the same bits either way, and with `keep` a flattened `Kept`. Needs at least one token."""
+    """The result, which has the same bits either way, and with `keep` perhaps a flattened `Kept`. Needs a token."""
     found: Sequence[Any] = replayed(_launches, dense_where_needed(x, options), options, hardware, keep)
     return Result(*found[:3]), found[3:]
 
 
 def maps(x: Inputs, options: Options, hardware: Hardware) -> tuple[Tensor, Tensor]:
     """C [N, HV, K, V] and M [N, HV, K, K], such that each sequence takes the state S to C + M S."""
-    call = prepare_call(dense_where_needed(x._replace(initial_state=None), options), options, hardware)
+    call = prepare_summaries(x, options, hardware, backward=False)
     heads = call.plan.heads
     totals = split.sequence_summaries(call).mT[:, :, : heads.K]
     return totals[..., : heads.V].contiguous(), totals[..., heads.VP : heads.VP + heads.K].contiguous()

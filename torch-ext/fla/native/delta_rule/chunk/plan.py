@@ -60,6 +60,7 @@ class Plan(NamedTuple):
     backward: bool  # `prepare` also leaves what only the gradients need
     crowded: bool  # there are enough segments to give each processor a wide tile
     gluon: bool  # Hopper's kernels take the stages that they can
+    fused: bool  # one of them prepares as it scans
 
     @property
     def split(self) -> bool:
@@ -93,7 +94,7 @@ class Plan(NamedTuple):
         return Tiling(BV, max(1, min(stages, 3)) if size == 2 else 1, BV // 16)
 
     def summary_tiling(self, token_tiles: int) -> Tiling:
-        return self._replace(crowded=False).scan_tiling(token_tiles, False)
+        return self._replace(crowded=self.heads.BK == 128).scan_tiling(token_tiles, False)
 
     def gradient_blocks(self) -> tuple[int, int]:
         """How many value channels and key channels the gradients' products take at a time."""
@@ -131,6 +132,8 @@ def make_plan(x: Inputs, options: Options, hardware: Hardware, backward: bool = 
         sequences = x.cu_seqlens.shape[0] - 1
         slots, segments = chunks + sequences - 1, cdiv(chunks, span) + sequences - 1
     crowded = may_split or sequences * HV * (heads.VP // 64) > hardware.processors
+    # Fusing pays only on a full GPU, and rounds differently. Without the time split, the batch may change no bit.
+    fused = options.gluon and options.l2norm and not heads.per_channel and not options.return_intermediate_states
     return Plan(
         heads,
         activations,
@@ -144,4 +147,5 @@ def make_plan(x: Inputs, options: Options, hardware: Hardware, backward: bool = 
         backward,
         crowded,
         options.gluon,
+        fused and crowded and options.time_split and not may_split,
     )

@@ -25,6 +25,7 @@ class Prepared(NamedTuple):
     plan: Plan
     tables: Tables
     work: ws.Workspace
+    scale: float
     v_first: bool
 
     def tiled(self, tensor: torch.Tensor | None, width: int) -> Any:
@@ -75,11 +76,17 @@ def dense_where_needed(x: Inputs, options: Options) -> Inputs:
     )
 
 
-def prepare_call(x: Inputs, options: Options, hardware: Hardware, backward: bool = False) -> Prepared:
-    """`x` is as `dense_where_needed` returns it."""
-    plan = make_plan(x, options, hardware, backward)
-    tables = make_tables(plan, x.cu_seqlens, x.q.shape[1])
-    return Prepared(x, plan, tables, prepare(x, float(options.scale), plan, tables), options.state_v_first)
+def prepare_call(x: Inputs, options: Options, plan: Plan) -> Prepared:
+    """`x` is as `dense_where_needed` returns it. A fused plan leaves the workspace for its forward scan to fill."""
+    tables, scale = make_tables(plan, x.cu_seqlens, x.q.shape[1]), float(options.scale)
+    work = ws.allocate(plan, x.q) if plan.fused else prepare(x, scale, plan, tables)
+    return Prepared(x, plan, tables, work, scale, options.state_v_first)
+
+
+def prepare_summaries(x: Inputs, options: Options, hardware: Hardware, backward: bool) -> Prepared:
+    """For a call that is summarised, and not scanned."""
+    x = dense_where_needed(x._replace(initial_state=None), options)
+    return prepare_call(x, options, make_plan(x, options, hardware, backward)._replace(fused=False))
 
 
 @triton.jit(do_not_specialize=["T", "span", "has_start", "has_end"])
@@ -143,6 +150,10 @@ def run_scan(
     reverse: bool = False,
 ) -> None:
     plan, heads, unused = call.plan, call.plan.heads, call.work.scales
+    if plan.fused and not reverse:
+        from .sm90.gdn_scan import run_fused
+
+        return run_fused(call, start, end, out, states, errors)
     backward = reverse or errors is not None
     token_tiles = 1 + (out is not None) + heads.per_channel
     tiling = plan.scan_tiling(token_tiles, states is not None)

@@ -1,8 +1,6 @@
 """The exact time split, for calls with too few heads to fill the GPU.
 
-A segment maps the state S to C + M S, and the gradient of the state after it to D + M^T dS. `summarise` finds these for
-all segments at once, and `chain` composes them to give each segment its true starting state. A segment's summary is
-[C^T; M^T] or D^T in float32: VP rows, and in the forward BK more.
+`summaries.py` finds what each segment does to a state, and `chain` composes those to give each its true starting state.
 """
 
 import torch
@@ -11,60 +9,19 @@ import triton.language as tl
 
 from ...launch import launch
 from ...replay import empty
-from .pieces import find_segment, find_sequence
+from . import summaries
+from .pieces import find_sequence
 from .scan import Prepared
-from .steps import wide_dot
-from .walk import state_tile, walk_backward, walk_forward
+from .steps import dot, halves
+from .walk import state_tile
 
 _ROWS = tl.constexpr(16)  # of the state, in one program of `chain`
 
 
 @triton.jit
-def _summary_tile(Summaries, index, row, ROWS: tl.constexpr, HEIGHT: tl.constexpr, HEADS: tl.constexpr):
-    o_tile = (row + tl.arange(0, ROWS)[:, None]) * HEADS.BK + tl.arange(0, HEADS.BK)[None, :]
-    return Summaries + tl.cast(index, tl.int64) * (HEIGHT * HEADS.BK) + o_tile
-
-
-@triton.jit
-def _identity_rows(row, ROWS: tl.constexpr, HEADS: tl.constexpr):
-    """Some rows of [0; I]. Rows past V meet zero values, so the recurrence turns this into [C^T; M^T]."""
-    return (row + tl.arange(0, ROWS)[:, None] == HEADS.VP + tl.arange(0, HEADS.BK)[None, :]).to(tl.float32)
-
-
-@triton.jit(do_not_specialize=["T", "span", "ends_from"])
-def summarise(
-    Q,
-    K,
-    V,
-    Mixers,
-    Inverses,
-    Scales,
-    Tiles,
-    Summaries,
-    Segments,
-    T,
-    span,
-    ends_from,
-    HEADS: tl.constexpr,
-    BV: tl.constexpr,
-    STAGES: tl.constexpr,
-    REVERSE: tl.constexpr,
-):
-    """One program for each segment, value head and block of rows. The segment at which a walk through the sequence
-    would end is summarised only if its place is `ends_from` or later."""
-    HEIGHT: tl.constexpr = HEADS.VP if REVERSE else HEADS.VP + HEADS.BK
-    index, row = tl.program_id(0) // (HEIGHT // BV), tl.program_id(0) % (HEIGHT // BV) * BV
-    _, at, first_chunk, place = find_segment(Segments, index // HEADS.HV, T, span)
-    ends = place == 0 if REVERSE else at[2] <= span * 64
-    if (place < 0) | (ends & (place < ends_from)):
-        return
-    segment = at, first_chunk, tl.minimum(tl.cdiv(at[2], 64), span), index % HEADS.HV, row
-    s = _identity_rows(row, BV, HEADS)
-    if REVERSE:
-        s = walk_backward(s, segment, Q, K, V, Mixers, Inverses, Scales, Tiles, None, None, HEADS, STAGES)
-    else:
-        s = walk_forward(s, segment, Q, K, V, Mixers, Inverses, Scales, Tiles, None, None, None, HEADS, STAGES, True)
-    tl.store(_summary_tile(Summaries, index, row, BV, HEIGHT, HEADS), s)
+def _rows(Matrices, index, row, HEIGHT: tl.constexpr, HEADS: tl.constexpr):
+    o_tile = (row + tl.arange(0, _ROWS)[:, None]) * HEADS.BK + tl.arange(0, HEADS.BK)[None, :]
+    return Matrices + tl.cast(index, tl.int64) * (HEIGHT * HEADS.BK) + o_tile
 
 
 @triton.jit(do_not_specialize=["T", "span", "slots", "has_start"])
@@ -86,61 +43,36 @@ def chain(
     REVERSE: tl.constexpr,
 ):
     """One program for each sequence, value head and block of rows. It writes either the state at which each segment
-    starts, or the whole sequence's summary. C or D comes from Offsets, and M from Maps."""
+    starts, or the whole sequence's summary."""
     HEIGHT: tl.constexpr = HEADS.VP if REVERSE else HEADS.VP + HEADS.BK
     BLOCKS: tl.constexpr = (HEADS.VP if Totals is None else HEIGHT) // _ROWS
     own, row = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * _ROWS
     first, count = find_sequence(Segments, FirstSegments, own // HEADS.HV, T, span, slots)
     STEP: tl.constexpr = -HEADS.HV if REVERSE else HEADS.HV
     index = (first + count - 1 if REVERSE else first) * HEADS.HV + own % HEADS.HV
+    o_key = tl.arange(0, HEADS.BK)
     if Totals is None:
         p_state, m_state = state_tile(Start, own, row, _ROWS, V_FIRST, HEADS)
         s = tl.load(p_state, m_state & (has_start != 0), 0.0)
         tl.store(state_tile(Starts, index, row, _ROWS, V_FIRST, HEADS)[0], s, m_state)
         count -= 1
     else:
-        s = _identity_rows(row, _ROWS, HEADS)
+        s = (row + tl.arange(0, _ROWS)[:, None] == HEADS.VP + o_key[None, :]).to(tl.float32)  # rows of [0; I]
     for step in tl.range(count, num_stages=STAGES):
         here = index + step * STEP
-        m_t = tl.load(_summary_tile(Maps, here, HEADS.VP, HEADS.BK, HEADS.VP + HEADS.BK, HEADS))
-        offset = tl.load(_summary_tile(Offsets, here, row, _ROWS, HEIGHT, HEADS), row < HEADS.VP, 0.0)
-        s = wide_dot(s, m_t.T if REVERSE else m_t) + offset
+        p_map = (
+            Maps + tl.cast(here, tl.int64) * (2 * HEADS.BK * HEADS.BK) + (o_key[:, None] * HEADS.BK + o_key[None, :])
+        )
+        m_high, m_low = tl.load(p_map), tl.load(p_map + HEADS.BK * HEADS.BK)
+        if not REVERSE:
+            m_high, m_low = m_high.T, m_low.T
+        offset = tl.load(_rows(Offsets, here, row, HEADS.VP, HEADS), row < HEADS.VP, 0.0)
+        s_high, s_low = halves(s, m_high.dtype)
+        s = dot(s_high, m_high, dot(s_high, m_low, dot(s_low, m_high))) + offset
         if Totals is None:
             tl.store(state_tile(Starts, here + STEP, row, _ROWS, V_FIRST, HEADS)[0], s, m_state)
     if Totals is not None:
-        tl.store(_summary_tile(Totals, own, row, _ROWS, HEIGHT, HEADS), s)
-
-
-def _empty_summaries(call: Prepared, count: int, reverse: bool) -> torch.Tensor:
-    heads = call.plan.heads
-    return empty(call.work.scales, count, heads.HV, heads.VP + (0 if reverse else heads.BK), heads.BK)
-
-
-def summaries(call: Prepared, d_o: torch.Tensor | None = None, *, whole: bool = False) -> torch.Tensor:
-    """Each segment's [C^T; M^T], or given `d_o` its D^T. Unless `whole`, those that no scan needs are left out."""
-    plan, heads, reverse = call.plan, call.plan.heads, d_o is not None
-    tiling = plan.summary_tiling(1 + reverse + heads.per_channel)
-    result = _empty_summaries(call, plan.segments if whole or plan.split else 0, reverse)
-    # The backward chains in both directions, so it needs the last segment's M as well.
-    ends_from = 0 if whole else 1 if plan.backward else plan.segments
-    launch(
-        summarise,
-        result.device,
-        (result.numel() // (tiling.BV * heads.BK),),
-        *call.operands(call.x.v if d_o is None else d_o, reverse, reverse, tiling),
-        result,
-        call.tables.segments,
-        call.x.q.shape[1],
-        plan.span,
-        ends_from,
-        HEADS=heads,
-        BV=tiling.BV,
-        STAGES=tiling.stages,
-        REVERSE=reverse,
-        num_warps=tiling.warps,
-        num_stages=1,
-    )
-    return result
+        tl.store(_rows(Totals, own, row, HEIGHT, HEADS), s)
 
 
 def _chain(
@@ -160,7 +92,7 @@ def _chain(
         (plan.sequences * heads.HV * rows // _ROWS.value if plan.split else 0,),
         offsets,
         maps,
-        maps if start is None else start,
+        offsets if start is None else start,
         starts,
         totals,
         call.tables.segments,
@@ -179,11 +111,11 @@ def _chain(
 
 
 def forward_starts(call: Prepared) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-    """The state at which each segment starts, and if the call is split, the segments' summaries."""
+    """The state at which each segment starts, and if the call is split, the segments' maps."""
     if _wanted(call, reverse=False):
-        maps = summaries(call)
+        offsets, maps = summaries.of_states(call)
         starts = call.empty_states(maps.shape[0])
-        _chain(call, maps, maps, call.x.initial_state, starts, None, reverse=False)
+        _chain(call, offsets, maps, call.x.initial_state, starts, None, reverse=False)
         if call.plan.split:
             return starts, maps
     return call.x.initial_state, None
@@ -194,9 +126,11 @@ def reverse_starts(
 ) -> torch.Tensor | None:
     """The gradient of the state that leaves each segment."""
     if _wanted(call, reverse=True):
-        offsets = summaries(call, d_o)
+        offsets = summaries.of_gradients(call, d_o)
         starts = call.empty_states(offsets.shape[0])
-        _chain(call, offsets, offsets if maps is None else maps, d_final, starts, None, reverse=True)
+        _chain(
+            call, offsets, summaries.empty_maps(call, 0) if maps is None else maps, d_final, starts, None, reverse=True
+        )
         if call.plan.split:
             return starts
     return d_final
@@ -204,13 +138,17 @@ def reverse_starts(
 
 def sequence_summaries(call: Prepared, d_o: torch.Tensor | None = None) -> torch.Tensor:
     """Each whole sequence's [C^T; M^T], or given `d_o` its D^T."""
-    offsets = summaries(call, d_o, whole=True)
-    if not call.plan.may_split:
-        return offsets
-    totals = _empty_summaries(call, call.plan.sequences, d_o is not None)
-    maps = offsets if d_o is None else summaries(call, whole=True)
-    _chain(call, offsets, maps, None, None, totals, reverse=d_o is not None)
-    return totals if call.plan.split else offsets
+    plan, heads = call.plan, call.plan.heads
+    if d_o is None or plan.may_split:
+        offsets, maps = summaries.of_states(call, whole=True)
+    if d_o is not None:
+        offsets = summaries.of_gradients(call, d_o, whole=True)
+    if plan.may_split:
+        totals = empty(offsets, plan.sequences, heads.HV, heads.VP + heads.BK * (d_o is None), heads.BK)
+        _chain(call, offsets, maps, None, None, totals, reverse=d_o is not None)
+        if plan.split:
+            return totals
+    return torch.cat([offsets, maps.sum(2, dtype=torch.float32).mT], 2) if d_o is None else offsets
 
 
 _compiled: set[tuple[object, ...]] = set()

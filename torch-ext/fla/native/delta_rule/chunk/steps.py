@@ -10,8 +10,7 @@ from ..activations import LOG2_E, log_gate, write_strength
 from .tokens import load_scalars, load_tile
 
 # Float32 operands are split into three bfloat16 products. TF32 truncates, and its bias builds up along a sequence.
-_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
-_PRECISION = tl.constexpr("ieee" if _INTERPRETED.value else "bf16x3")
+_PRECISION = tl.constexpr("ieee" if triton.knobs.runtime.interpret else "bf16x3")
 # 2^-60 is zero to any sum in float32. Stronger gates, -inf too, are held here so that sums of gates keep their digits.
 GATE_FLOOR = tl.constexpr(-60.0)
 
@@ -26,22 +25,10 @@ def dot(a, b, acc=None):
 
 
 @triton.jit
-def halves(x):
+def halves(x, DTYPE: tl.constexpr = tl.bfloat16):
     """Two bfloat16 numbers whose sum is `x` to 16 bits. Rounding by hand lets both casts go two at a time."""
     high = ((x.to(tl.uint32, bitcast=True) + 0x8000) & 0xFFFF0000).to(tl.float32, bitcast=True)
-    return high.to(tl.bfloat16), (x - high).to(tl.bfloat16)
-
-
-@triton.jit
-def wide_dot(a, b):
-    """`dot` of float32 operands, for a kernel that is bound by the casts which Triton's own split makes."""
-    if _INTERPRETED:
-        product = dot(a, b)
-    else:
-        a_high, a_low = halves(a)
-        b_high, b_low = halves(b)
-        product = tl.dot(a_high, b_high, tl.dot(a_high, b_low, tl.dot(a_low, b_high)))
-    return product
+    return high.to(DTYPE), (x - high).to(DTYPE)
 
 
 @triton.jit

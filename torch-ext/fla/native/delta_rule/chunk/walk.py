@@ -14,11 +14,17 @@ from .tokens import load_tile, store_tile
 
 
 @triton.jit
-def state_tile(States, index, row, ROWS: tl.constexpr, V_FIRST: tl.constexpr, HEADS: tl.constexpr):
-    """The addresses and mask of some rows of a state in the caller's layout, as [ROWS, BK]."""
-    o_value, o_key = row + tl.arange(0, ROWS)[:, None], tl.arange(0, HEADS.BK)[None, :]
+def state_entries(States, index, o_value, o_key, V_FIRST: tl.constexpr, HEADS: tl.constexpr):
+    """Their addresses in the caller's layout, and their mask."""
     o_state = o_value * HEADS.K + o_key if V_FIRST else o_value + o_key * HEADS.V
     return States + tl.cast(index, tl.int64) * (HEADS.K * HEADS.V) + o_state, (o_value < HEADS.V) & (o_key < HEADS.K)
+
+
+@triton.jit
+def state_tile(States, index, row, ROWS: tl.constexpr, V_FIRST: tl.constexpr, HEADS: tl.constexpr):
+    """Some rows of a state, as [ROWS, BK]."""
+    o_value, o_key = row + tl.arange(0, ROWS)[:, None], tl.arange(0, HEADS.BK)[None, :]
+    return state_entries(States, index, o_value, o_key, V_FIRST, HEADS)
 
 
 @triton.jit
@@ -132,3 +138,31 @@ def walk_backward(
         dv *= -1.0 if HEADS.per_channel else -_columns(Scales, record, ws.K_SCALE, HEADS)
         ds = dot(dv.to(DTYPE), k, dot(do, q, ds * decay))
     return ds
+
+
+@triton.jit
+def walk_map(m, segment, K, V, Writers, Scales, Tiles, HEADS: tl.constexpr, STAGES: tl.constexpr):
+    """From some rows of I, those of the segment's M, and as many columns of those of its C.
+
+    It goes from the last chunk to the first, with M the map of all later chunks, so that C is only a sum:
+
+        U = M (k exp(G_last - G))^T beta T        C <- C + U V        M <- M exp(G_last) - U (k exp(G))
+    """
+    start, first_chunk, chunks, hv, column = segment
+    BV: tl.constexpr = m.shape[0]
+    c = tl.zeros((BV, BV), tl.float32)
+    for step in tl.range(chunks, num_stages=STAGES):
+        chunk = chunks - 1 - step
+        at, record = (start[0], start[1] + 64 * chunk, start[2] - 64 * chunk), (first_chunk + chunk) * HEADS.HV + hv
+        decay = ws.load_decay(Scales, record, HEADS)
+        k = _reader(K, Tiles, at, hv, record, ws.READ_KEYS, HEADS)
+        v = load_tile(V, at, hv, column, HEADS.V, BV)
+        if HEADS.per_channel:
+            u = dot(m.to(k.dtype), ws.load_key_tile(Tiles, record, ws.WRITE_KEYS, HEADS).T)
+            reading = -u
+        else:
+            u = dot(dot(m.to(k.dtype), k.T).to(k.dtype), ws.load_triangle(Writers, record).T)
+            reading = u * -_columns(Scales, record, ws.K_SCALE, HEADS)
+        m = dot(reading.to(k.dtype), k, m * decay)
+        c = dot(u.to(k.dtype), v, c)
+    return m, c

@@ -57,12 +57,12 @@ def _scales_size(heads: Heads) -> int:
 
 
 def allocate(plan: Plan, like: torch.Tensor) -> Workspace:
-    records = plan.chunks * plan.heads.HV
+    records = 0 if plan.fused and not plan.backward else plan.chunks * plan.heads.HV
     # Float16 is enough for sums of gates: a relative error e in an exponent moves the decay by less than e / 2.
     sums = torch.float32 if plan.dtype == torch.float32 else torch.float16
     return Workspace(
         empty(like, records, _TRIANGLE.value),
-        None if plan.heads.per_channel else empty(like, records, _TRIANGLE.value),
+        None if plan.heads.per_channel or plan.fused else empty(like, records, _TRIANGLE.value),
         empty(like, records, _TRIANGLE.value) if plan.backward else None,
         empty(like, records, _scales_size.fn(plan.heads), dtype=torch.float32),
         empty(like, records * 3 * CHUNK, plan.heads.BK) if plan.heads.per_channel else None,

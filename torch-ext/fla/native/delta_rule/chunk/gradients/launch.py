@@ -1,15 +1,15 @@
 """Allocating the gradients, and launching the kernel that finds them."""
 
-from typing import Any, NamedTuple
+import functools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ....launch import launch
 from ....replay import empty
-from ..plan import CHUNK
 from ..scan import Prepared
-from ..tokens import addressable, strided
+from ..tokens import strided
 from .kernel import gradients
 
 
@@ -21,7 +21,7 @@ class Scanned(NamedTuple):
     d_states: Tensor
 
 
-def _portable(call: Prepared, scale: float, scanned: Scanned, found: tuple[Tensor, ...], sums: Tensor | None) -> None:
+def _portable(call: Prepared, scanned: Scanned, found: tuple[Tensor, ...], sums: Tensor | None) -> None:
     x, plan, heads = call.x, call.plan, call.plan.heads
     values, keys = plan.gradient_blocks()
     running = found[:2]
@@ -43,7 +43,7 @@ def _portable(call: Prepared, scale: float, scanned: Scanned, found: tuple[Tenso
         sums,
         call.tables.chunks,
         x.q.shape[1],
-        scale,
+        call.scale,
         HEADS=heads,
         ACT=plan.activations,
         BV=values,
@@ -52,24 +52,19 @@ def _portable(call: Prepared, scale: float, scanned: Scanned, found: tuple[Tenso
     )
 
 
-def _sm90(call: Prepared, scale: float, scanned: Scanned, found: tuple[Tensor, ...], sums: Tensor | None) -> None:
+def _sm90(call: Prepared, scanned: Scanned, found: tuple[Tensor, ...], sums: Tensor | None) -> None:
+    from ..sm90.copies import chunks_of, rows_of
     from ..sm90.gdn_gradients import gdn_gradients_sm90
     from ..sm90.kda_gradients import kda_gradients_sm90
-    from ..sm90.persistent import with_layout
-
-    def tiles(tensor: Tensor) -> Any:
-        if not addressable(tensor):
-            tensor = tensor.clone(memory_format=torch.contiguous_format)
-        return with_layout(call.tiled(tensor, 2 * CHUNK))
 
     x, plan, heads = call.x, call.plan, call.plan.heads
-    items = plan.chunks * heads.H
+    items, tiles = plan.chunks * heads.H, functools.partial(chunks_of, packed=x.cu_seqlens is not None)
     launch(
         kda_gradients_sm90 if heads.per_channel else gdn_gradients_sm90,
         x.q.device,
         (min(items, plan.hardware.processors),),
         *map(tiles, scanned[:2]),
-        *(with_layout(call.blocks(matrix, heads.VP)) for matrix in scanned[2:]),
+        *map(rows_of, scanned[2:]),
         *map(tiles, (x.q, x.k)),
         tiles(x.g) if heads.per_channel else strided(x.g),
         x.A_log,
@@ -82,16 +77,14 @@ def _sm90(call: Prepared, scale: float, scanned: Scanned, found: tuple[Tensor, .
         call.tables.chunks,
         x.q.shape[1],
         items,
-        scale,
+        call.scale,
         HEADS=heads,
         ACT=plan.activations,
         num_warps=8,
     )
 
 
-def input_gradients(
-    call: Prepared, scale: float, scanned: Scanned
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
+def input_gradients(call: Prepared, scanned: Scanned) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor | None]:
     """Of q, k, g and beta. With the gate's activation, also each chunk's share of those of A_log and dt_bias."""
     x, plan, heads = call.x, call.plan, call.plan.heads
     dq, dk, dg, dbeta = (empty(tensor, *tensor.shape) for tensor in (x.q, x.k, x.g, x.beta))
@@ -99,5 +92,5 @@ def input_gradients(
     if plan.activations.gate:
         shape = plan.chunks, heads.HV, 2, heads.BK if heads.per_channel else 1
         sums = empty(call.work.scales, *shape, zeros=x.cu_seqlens is not None)  # packing leaves slots unused
-    (_sm90 if plan.gluon_gradients else _portable)(call, scale, scanned, (dq, dk, dg, dbeta), sums)
+    (_sm90 if plan.gluon_gradients else _portable)(call, scanned, (dq, dk, dg, dbeta), sums)
     return dq, dk, dg, dbeta, sums

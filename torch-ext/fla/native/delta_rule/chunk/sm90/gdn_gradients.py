@@ -10,16 +10,14 @@ from ..gradients.activations import store_beta_gradient, through_gate
 from ..gradients.gdn import frexp
 from ..steps import gate_parameters
 from ..tokens import load_scalars, store_scalars
-from .operands import MATRIX, keep, publish
+from .copies import allocate, matrix, new_barrier
+from .operands import MATRIX, VECTOR, in_every_warp, keep, publish, running_sum
 from .persistent import (
     READERS,
     TOKENS,
     WIDE,
     WRITERS,
-    allocate,
     half_sums,
-    matrix,
-    new_barrier,
     place_of,
     read,
     row_sums,
@@ -31,14 +29,7 @@ from .persistent import (
     through_norms,
 )
 
-_VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 _ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [8], [0]))
-_IN_EVERY_WARP = gl.constexpr(gl.BlockedLayout([2], [32], [8], [0]))  # so that a running sum needs no barrier
-
-
-@gluon.jit
-def _add(a, b):
-    return a + b
 
 
 @gluon.jit
@@ -98,7 +89,7 @@ def gdn_gradients_sm90(
     values, states = (allocate(DO), allocate(DV), allocate(Errors)), (allocate(States), allocate(DStates))
     keys, results = (allocate(Q), allocate(K)), (allocate(DQ), allocate(DK))
     pairs = _square(), _square(), _square(), _square()
-    vectors = gl.allocate_shared_memory(gl.float32, [256], _VECTOR)  # a record's four from BETA on
+    vectors = gl.allocate_shared_memory(gl.float32, [256], VECTOR)  # a record's four from BETA on
     barriers = new_barrier(), new_barrier(), new_barrier()  # of the values, the states and the keys
     publish()
 
@@ -113,7 +104,7 @@ def gdn_gradients_sm90(
         dq_sum, dk_sum = gl.zeros([64, 128], gl.float32, WIDE), gl.zeros([64, 128], gl.float32, WIDE)
         for member in tl.range(GROUP, disable_licm=True):
             record = item * GROUP + member
-            hv, o_token = record % HEADS.HV, gl.arange(0, 64, _IN_EVERY_WARP)
+            hv, o_token = record % HEADS.HV, gl.arange(0, 64, in_every_warp(8))
             loaded = gl.load(ws.vector(Scales, record, ws.BETA, HEADS, gl.arange(0, 256, _ONE_EACH)))
             total = gl.load(ws.vector(Scales, record, ws.GATE, HEADS, 63))
             raw_beta = load_scalars(Beta, at, hv, gl.arange(0, 64, TOKENS))
@@ -149,8 +140,8 @@ def gdn_gradients_sm90(
             dk_sum += dk + dk_write * power[:, None]
             by_reading, by_writing = row_sums(read(q) * dq + read(k) * dk, read(k) * dk_write)
 
-            from_here = gl.convert_layout(by_reading - by_writing * power, _IN_EVERY_WARP)
-            dg = to_all + gl.sum(from_here, 0) - (gl.associative_scan(from_here, 0, _add) - from_here)
+            from_here = gl.convert_layout(by_reading - by_writing * power, in_every_warp(8))
+            dg = to_all + gl.sum(from_here, 0) - (running_sum(from_here) - from_here)
             store_scalars(DG, at, hv, through_gate(Sums, record, 0, raw_gate, dg, HEADS, ACT), o_token)
             store_beta_gradient(DBeta, at, hv, gl.arange(0, 64, TOKENS), raw_beta, by_writing / fraction, ACT)
         tma.store_wait(0)

@@ -13,6 +13,7 @@ from .. import workspace as ws
 from ..gradients.activations import store_beta_gradient, through_gate
 from ..steps import activate_gate, gate_parameters, halves
 from ..tokens import first_row, load_scalars
+from .copies import allocate, matrix, new_barrier
 from .operands import hold, keep, narrow, product, publish, tokens_before, tokens_from, widen
 from .persistent import (
     CHANNELS,
@@ -21,10 +22,7 @@ from .persistent import (
     TOKENS,
     WIDE,
     WRITERS,
-    allocate,
     half_sums,
-    matrix,
-    new_barrier,
     place_of,
     read,
     start_loads,

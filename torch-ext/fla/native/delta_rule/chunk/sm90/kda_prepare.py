@@ -10,7 +10,6 @@ kernel renames them, and so q, k and the results never pass through shared memor
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from .. import levels
@@ -18,13 +17,21 @@ from .. import workspace as ws
 from ..pieces import find_chunk
 from ..steps import activate_gate, gate_parameters, inverse_norm, load_beta
 from ..tokens import first_row
-from .operands import hold, keep, narrow, product, publish, tokens_before, tokens_from, widen
+from .operands import hold, keep, left, narrow, product, publish, tokens_before, tokens_from, widen
+from .square import (
+    ROWS,
+    SQUARE,
+    TILES,
+    as_tiles,
+    in_a_tile,
+    on_the_diagonal,
+    store_triangle,
+    substitute,
+    times,
+    times_transpose,
+)
 
-_SQUARE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
-_LEFT = gl.constexpr(gl.DotOperandLayout(0, _SQUARE.value, 2))
-_TOKENS = gl.constexpr(gl.SliceLayout(1, _SQUARE.value))
-_TILES = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1, 1], [1, 16, 8]))  # [tile, token, ...]
-_WHOLE_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0]))
+_LEFT = gl.constexpr(gl.DotOperandLayout(0, SQUARE.value, 2))
 
 
 def _linear(registers: list[list[int]], lanes: list[list[int]]) -> gl.constexpr:
@@ -64,97 +71,53 @@ def _store_tile(Tiles, record, WHICH: gl.constexpr, half: gl.constexpr, x):
 
 
 @gluon.jit
-def _store_triangle(Triangles, record, x):
-    row, column = gl.arange(0, 64, gl.SliceLayout(1, _WHOLE_ROWS)), gl.arange(0, 64, gl.SliceLayout(0, _WHOLE_ROWS))
-    p_triangle, m_triangle = ws.triangle_entries(Triangles, record, row[:, None], column[None, :])
-    gl.store(p_triangle, gl.convert_layout(x.to(gl.bfloat16), _WHOLE_ROWS), m_triangle)
-
-
-@gluon.jit
 def _normalise(first, second, ACT: gl.constexpr):
     """Both halves in float16, and the inverse norms."""
-    first, second = _renamed(first, _SQUARE), _renamed(second, _SQUARE)
-    zeros = gl.full([4, 16, 16], 0, gl.float32, _TILES)
-    gram = _times_transpose(_tiles(second), _tiles(second), _times_transpose(_tiles(first), _tiles(first), zeros))
-    j, i = _in_a_tile()
+    first, second = _renamed(first, SQUARE), _renamed(second, SQUARE)
+    zeros = gl.full([4, 16, 16], 0, gl.float32, TILES)
+    gram = times_transpose(as_tiles(second), as_tiles(second), times_transpose(as_tiles(first), as_tiles(first), zeros))
+    j, i = in_a_tile()
     squares = gl.sum(gl.where(i == j, gram, 0.0), 2).reshape([64])
-    norm = inverse_norm(gl.convert_layout(squares, _TOKENS, assert_trivial=True), ACT)
+    norm = inverse_norm(gl.convert_layout(squares, ROWS, assert_trivial=True), ACT)
     return (narrow(widen(first) * norm[:, None], HALF=True), narrow(widen(second) * norm[:, None], HALF=True)), norm
-
-
-@gluon.jit
-def _left(x):
-    return gl.convert_layout(x, _LEFT, assert_trivial=True)
-
-
-@gluon.jit
-def _tiles(x):
-    return gl.convert_layout(x.reshape([4, 16, 64]), _TILES, assert_trivial=True)
-
-
-@gluon.jit
-def _times(x, y, acc):
-    """Each tile's product. Both operands must already be in the registers that it takes."""
-    x = gl.convert_layout(x, gl.DotOperandLayout(0, _TILES, 2), assert_trivial=True)
-    return mma_v2(x, gl.convert_layout(y, gl.DotOperandLayout(1, _TILES, 2), assert_trivial=True), acc)
-
-
-@gluon.jit
-def _times_transpose(x, y, acc):
-    return _times(x, y.permute((0, 2, 1)), acc)
-
-
-@gluon.jit
-def _in_a_tile():
-    """Rows and columns."""
-    j = gl.arange(0, 16, gl.SliceLayout(0, gl.SliceLayout(2, _TILES)))
-    return j[None, :, None], gl.arange(0, 16, gl.SliceLayout(0, gl.SliceLayout(1, _TILES)))[None, None, :]
-
-
-@gluon.jit
-def _on_the_diagonal(tiles):
-    rows = gl.join(tiles, tiles)
-    rows = gl.join(rows, rows).permute((0, 1, 3, 4, 2)).reshape([64, 64])
-    start = gl.arange(0, 64, _TOKENS) // 16 * 16
-    return keep(keep(gl.convert_layout(rows, _SQUARE, assert_trivial=True), "ge", start), "lt", start + 16)
 
 
 @gluon.jit
 def _within_tiles(q, k, gates, beta):
     """T^T and P^T for the pairs within a tile. Each level finds the entries that the inverse's next merge needs."""
-    j, i = _in_a_tile()
-    beta = gl.convert_layout(beta.reshape([4, 16]), gl.SliceLayout(2, _TILES))[:, :, None]
-    zeros = gl.full([4, 16, 16], 0, gl.float32, _TILES)
-    q, k = (_tiles(q[0]), _tiles(q[1])), (_tiles(k[0]), _tiles(k[1]))
-    p = gl.where(i == j, _times_transpose(k[1], q[1], _times_transpose(k[0], q[0], zeros)), 0.0)
+    j, i = in_a_tile()
+    beta = gl.convert_layout(beta.reshape([4, 16]), gl.SliceLayout(2, TILES))[:, :, None]
+    zeros = gl.full([4, 16, 16], 0, gl.float32, TILES)
+    q, k = (as_tiles(q[0]), as_tiles(q[1])), (as_tiles(k[0]), as_tiles(k[1]))
+    p = gl.where(i == j, times_transpose(k[1], q[1], times_transpose(k[0], q[0], zeros)), 0.0)
     inverse = gl.where(i == j, 1.0, zeros).to(gl.float16)
     transposed = inverse
     for level in tl.range(4, disable_licm=True):
         spans = gl.where((i > j) != (i >= (j >> level | 1) << level), 1.0, zeros).to(gl.float16)
         kk, kq = zeros, zeros
         for half in gl.static_range(2):
-            sums = _times(
-                spans, gates[half].load(_RIGHT).reshape([4, 16, 64]), gl.full([4, 16, 64], 0, gl.float32, _TILES)
+            sums = times(
+                spans, gates[half].load(_RIGHT).reshape([4, 16, 64]), gl.full([4, 16, 64], 0, gl.float32, TILES)
             )
             to_anchor = gl.exp2(sums).to(gl.float16)
             k_decayed = k[half] * to_anchor
-            kk, kq = _times_transpose(k_decayed, k_decayed, kk), _times_transpose(k_decayed, q[half] * to_anchor, kq)
+            kk, kq = times_transpose(k_decayed, k_decayed, kk), times_transpose(k_decayed, q[half] * to_anchor, kq)
         m_level = levels.pairs_at(j, i, level) & (j < i)
         p = gl.where(m_level, kq, p)
-        joined = _times_transpose(transposed, (kk * gl.where(m_level, -beta, 0.0)).to(gl.float16), zeros)
+        joined = times_transpose(transposed, (kk * gl.where(m_level, -beta, 0.0)).to(gl.float16), zeros)
         joined = joined.to(gl.float16)
         inverse, transposed = (
-            _times_transpose(inverse, joined, inverse.to(gl.float32)).to(gl.float16),
-            _times_transpose(joined, inverse, transposed.to(gl.float32)).to(gl.float16),
+            times_transpose(inverse, joined, inverse.to(gl.float32)).to(gl.float16),
+            times_transpose(joined, inverse, transposed.to(gl.float32)).to(gl.float16),
         )
-    return _on_the_diagonal(inverse), p.to(gl.float16)
+    return on_the_diagonal(inverse), p.to(gl.float16)
 
 
 @gluon.jit
 def _pairs(writers, readers, level):
-    pairs = product(writers[0], readers[0].permute((1, 0)), _SQUARE, True)
+    pairs = product(writers[0], readers[0].permute((1, 0)), SQUARE, True)
     pairs = warpgroup_mma_wait(0, (warpgroup_mma(writers[1], readers[1].permute((1, 0)), pairs, is_async=True),))
-    writer = gl.arange(0, 64, _TOKENS)
+    writer = gl.arange(0, 64, ROWS)
     anchor = (writer >> level | 1) << level
     return keep(keep(pairs.to(gl.float16), "ge", anchor), "lt", gl.where(writer < anchor, anchor + (1 << level), 0))
 
@@ -167,7 +130,7 @@ def _between_tiles(q, k, gates, level):
     spans = keep(tokens_from(gl.minimum(token + 1, anchor), gl.float16, _LEFT), "lt", gl.maximum(token + 1, anchor))
     keys, queries = (), ()
     for half in gl.static_range(2):
-        to_anchor = gl.exp2(product(spans, gates[half], _SQUARE)).to(gl.float16)
+        to_anchor = gl.exp2(product(spans, gates[half], SQUARE)).to(gl.float16)
         keys, queries = keys + (hold(k[half] * to_anchor),), queries + (hold(q[half] * to_anchor),)
     publish()
     return _pairs(keys, keys, level), _pairs(keys, queries, level)
@@ -196,7 +159,7 @@ def prepare_kda_sm90(
     at, hv = find_chunk(Chunks, record // HEADS.HV, T), record % HEADS.HV
     if at[2] <= 0:
         return
-    h, o_token = hv // (HEADS.HV // HEADS.H), gl.arange(0, 64, _TOKENS)
+    h, o_token = hv // (HEADS.HV // HEADS.H), gl.arange(0, 64, ROWS)
     raw_gates = _load(G, at, hv, 0, HEADS), _load(G, at, hv, 1, HEADS)
     k, q = (
         (_load(K, at, h, 0, HEADS), _load(K, at, h, 1, HEADS)),
@@ -207,7 +170,7 @@ def prepare_kda_sm90(
         token, channel = _in_memory(half)
         rate, bias = gate_parameters(ALog, DtBias, hv, channel, HEADS)
         g = activate_gate((raw_gates[half].to(gl.float32), rate, bias, token < at[2]), ACT)
-        gates += (hold(_renamed(g.to(gl.float16), _SQUARE)),)
+        gates += (hold(_renamed(g.to(gl.float16), SQUARE)),)
     k, k_norm = _normalise(k[0], k[1], ACT)
     q, q_norm = _normalise(q[0], q[1], ACT)
     if Inverses is not None:
@@ -218,18 +181,17 @@ def prepare_kda_sm90(
 
     diagonal, p = _within_tiles(q, k, gates, beta)
     diagonal, beta = hold(diagonal), beta.to(gl.float16)[:, None]
-    a, p = gl.full([64, 64], 0, gl.float16, _SQUARE), _on_the_diagonal(p)
+    a, p = gl.full([64, 64], 0, gl.float16, SQUARE), on_the_diagonal(p)
     for level in tl.range(4, levels.LEVELS, disable_licm=True, loop_unroll_factor=1):
         kk, kq = _between_tiles(q, k, gates, level)
         a, p = a + kk, p + kq
-    # Substitution by tiles: in every row, each product makes one more of them right.
-    steps = hold(product(_left(a * -beta), diagonal, _SQUARE).to(gl.float16))
+    steps = hold(product(left(a * -beta, SQUARE), diagonal, SQUARE).to(gl.float16))
     p = hold(p * beta)
 
     row = gl.arange(0, 64, gl.SliceLayout(1, _LEFT))
     from_start = tokens_before(row + 1, gl.float16, _LEFT)
     for half in gl.static_range(2):
-        decay = gl.exp2(product(from_start, gates[half], _SQUARE))
+        decay = gl.exp2(product(from_start, gates[half], SQUARE))
         token, channel = _in_memory(half)
         p_decay = ws.decay_of(Scales, record, HEADS) + 0 * token + channel
         gl.store(p_decay, _renamed(decay, _MEMORY), token == 63)
@@ -238,14 +200,11 @@ def prepare_kda_sm90(
 
     to_end, writers = tokens_from(row + 1, gl.float16, _LEFT), ()
     for half in gl.static_range(2):
-        writers += (hold(k[half] * gl.exp2(product(to_end, gates[half], _SQUARE)).to(gl.float16) * beta),)
+        writers += (hold(k[half] * gl.exp2(product(to_end, gates[half], SQUARE)).to(gl.float16) * beta),)
     publish()
-    inverse = diagonal.load(_SQUARE)
-    start = inverse.to(gl.float32)
-    for _ in gl.static_range(3):
-        inverse = warpgroup_mma(_left(inverse), steps, start).to(gl.float16)
+    inverse = narrow(substitute(widen(diagonal.load(SQUARE)), steps), HALF=True)
     for half in gl.static_range(2):
-        _store_tile(Tiles, record, ws.WRITE_KEYS, half, product(_left(inverse), writers[half], _SQUARE))
-    _store_triangle(Mixers, record, product(_left(inverse), p, _SQUARE) * scale)
+        _store_tile(Tiles, record, ws.WRITE_KEYS, half, product(left(inverse, SQUARE), writers[half], SQUARE))
+    store_triangle(Mixers, record, product(left(inverse, SQUARE), p, SQUARE) * scale)
     if Inverses is not None:
-        _store_triangle(Inverses, record, inverse)
+        store_triangle(Inverses, record, inverse)

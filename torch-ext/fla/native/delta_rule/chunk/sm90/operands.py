@@ -6,6 +6,23 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
 
 MATRIX = gl.constexpr(gl.NVMMASharedLayout(128, 16))
+VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.constexpr_function
+def in_every_warp(warps):
+    """A layout of 64 numbers whose sums need no barrier."""
+    return gl.BlockedLayout([2], [32], [warps], [0])
+
+
+@gluon.jit
+def _add(a, b):
+    return a + b
+
+
+@gluon.jit
+def running_sum(x):
+    return gl.associative_scan(x, 0, _add)
 
 
 @gluon.jit
@@ -22,8 +39,14 @@ def publish():
 
 
 @gluon.jit
+def left(x, LAYOUT: gl.constexpr):
+    """One product's result as the left operand of another, which has LAYOUT. No register moves."""
+    return gl.convert_layout(x, gl.DotOperandLayout(0, LAYOUT, 2), assert_trivial=True)
+
+
+@gluon.jit
 def product(a, b, LAYOUT: gl.constexpr, is_async: gl.constexpr = False):
-    zeros = gl.full([64, b.shape[1]], 0, gl.float32, LAYOUT)
+    zeros = gl.full([a.shape[0], b.shape[1]], 0, gl.float32, LAYOUT)
     return warpgroup_mma(a, b, zeros, use_acc=False, is_async=is_async)
 
 

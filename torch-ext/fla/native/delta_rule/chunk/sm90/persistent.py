@@ -3,18 +3,15 @@
 One program stays on each processor and goes through many chunks. Its two warp groups each hold 64 of the key channels.
 A tile's next load starts as soon as the last product has read it, so memory stays busy during the arithmetic.
 
-An item is a chunk of a qk head, and a place is `find_chunk`'s. A tile is shaped like its descriptor's block.
+An item is a chunk of a qk head.
 """
-
-from typing import Any
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
-from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
-from triton.tools.ragged_tma import to_ragged_indices
+from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from ..pieces import find_chunk
+from .copies import TILE_BYTES, load_chunk, load_rows, matrix, store_chunk
 from .operands import product, widen
 
 WIDE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 64, 16]))  # [tokens, key channels]
@@ -23,30 +20,6 @@ CHANNELS = gl.constexpr(gl.SliceLayout(0, WIDE.value))
 PAIRS = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 32, 16]))  # [writers, readers]
 WRITERS = gl.constexpr(gl.SliceLayout(1, PAIRS.value))
 READERS = gl.constexpr(gl.SliceLayout(0, PAIRS.value))
-_TILE_BYTES = gl.constexpr(64 * 128 * 2)
-_LAYOUTS = {(size, rank): gl.NVMMASharedLayout(128, 8 * size, rank=rank) for size in (2, 4) for rank in (2, 4, 5)}
-# Their names changed after Triton 3.6.
-_tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
-_tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
-
-
-def with_layout(descriptor: Any) -> TensorDescriptor:
-    """Gluon's form of one of Triton's descriptors."""
-    made, base = object.__new__(TensorDescriptor), descriptor.base
-    vars(made).update(vars(descriptor), layout=_LAYOUTS[base.itemsize, len(descriptor.shape)])
-    return made
-
-
-@gluon.jit
-def allocate(X):
-    return gl.allocate_shared_memory(X.dtype, X.block_shape, X.layout)
-
-
-@gluon.jit
-def new_barrier():
-    barrier = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
-    mbarrier.init(barrier, count=1)
-    return barrier
 
 
 @gluon.jit
@@ -62,47 +35,32 @@ def place_of(Chunks, item, items, T, HEADS: gl.constexpr):
 
 
 @gluon.jit
-def _coordinates(X, at, head):
-    if len(X.block_shape) == 5:
-        outer, inner, token = to_ragged_indices(at[1], at[2], 0)
-        coordinates = [outer, inner, head, token, 0]
-    else:
-        coordinates = [at[0], head, at[1], 0]
-    return coordinates
-
-
-@gluon.jit
 def start_loads(Sources, tiles, barrier, at, head, MORE_BYTES: gl.constexpr = 0):
     """Starts loading a chunk of each source, if there is one. The first two have 16 bits."""
-    mbarrier.expect(barrier, 2 * _TILE_BYTES + MORE_BYTES, pred=at[2] > 0)
+    mbarrier.expect(barrier, 2 * TILE_BYTES + MORE_BYTES, pred=at[2] > 0)
     for n in gl.static_range(len(Sources)):
-        _tma_load(Sources[n], _coordinates(Sources[n], at, head), barrier, tiles[n], pred=at[2] > 0)
+        load_chunk(Sources[n], at, head, barrier, tiles[n])
 
 
 @gluon.jit
 def start_values(Scanned, tiles, barrier, at, hv, record):
     """dO, dV and Z^T."""
-    start_loads(Scanned[:2], tiles, barrier, at, hv, _TILE_BYTES)
-    _tma_load(Scanned[2], [record * 128, 0], barrier, tiles[2], pred=at[2] > 0)
+    start_loads(Scanned[:2], tiles, barrier, at, hv, TILE_BYTES)
+    load_rows(Scanned[2], at, record, barrier, tiles[2])
 
 
 @gluon.jit
 def start_states(Scanned, tiles, barrier, at, record):
     """S and dS."""
-    mbarrier.expect(barrier, 4 * _TILE_BYTES, pred=at[2] > 0)
+    mbarrier.expect(barrier, 4 * TILE_BYTES, pred=at[2] > 0)
     for n in gl.static_range(2):
-        _tma_load(Scanned[3 + n], [record * 128, 0], barrier, tiles[n], pred=at[2] > 0)
+        load_rows(Scanned[3 + n], at, record, barrier, tiles[n])
 
 
 @gluon.jit
 def start_stores(Targets, tiles, at, head):
     for n in gl.static_range(2):
-        _tma_store(Targets[n], _coordinates(Targets[n], at, head), tiles[n])
-
-
-@gluon.jit
-def matrix(tile):
-    return tile.reshape([64, 128])
+        store_chunk(Targets[n], at, head, tiles[n])
 
 
 @gluon.jit

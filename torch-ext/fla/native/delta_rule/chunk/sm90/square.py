@@ -1,0 +1,92 @@
+"""A chunk's [64, 64] matrices in one warp group, where each warp holds 16 rows, and inverting them.
+
+A warp can multiply its own [16, 16] tile on the diagonal with no barrier. The four are held as one [4, 16, 16] tensor.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import mma_v2
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
+
+from .. import workspace as ws
+from .operands import keep, left, narrow
+
+SQUARE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
+ROWS = gl.constexpr(gl.SliceLayout(1, SQUARE.value))
+COLUMNS = gl.constexpr(gl.SliceLayout(0, SQUARE.value))
+TILES = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1, 1], [1, 16, 8]))
+
+
+@gluon.jit
+def as_tiles(x):
+    return gl.convert_layout(x.reshape([4, 16, x.shape[1]]), TILES, assert_trivial=True)
+
+
+@gluon.jit
+def times(x, y, acc):
+    """Each tile's product. Both operands must already be in the registers that it takes."""
+    x = gl.convert_layout(x, gl.DotOperandLayout(0, TILES, 2), assert_trivial=True)
+    return mma_v2(x, gl.convert_layout(y, gl.DotOperandLayout(1, TILES, 2), assert_trivial=True), acc)
+
+
+@gluon.jit
+def times_transpose(x, y, acc):
+    return times(x, y.permute((0, 2, 1)), acc)
+
+
+@gluon.jit
+def in_a_tile():
+    """Rows and columns."""
+    j = gl.arange(0, 16, gl.SliceLayout(0, gl.SliceLayout(2, TILES)))
+    return j[None, :, None], gl.arange(0, 16, gl.SliceLayout(0, gl.SliceLayout(1, TILES)))[None, None, :]
+
+
+@gluon.jit
+def _quarters(x):
+    """Of the columns."""
+    even, odd = gl.split(x.reshape([64, 2, 2, 16]).permute((0, 3, 1, 2)))
+    first, third = gl.split(even)
+    second, fourth = gl.split(odd)
+    return first, second, third, fourth
+
+
+@gluon.jit
+def diagonal_tiles(x):
+    quarters = _quarters(x)
+    warp = gl.arange(0, 4, gl.SliceLayout(1, gl.SliceLayout(2, TILES)))[:, None, None]
+    tiles = as_tiles(quarters[0])
+    for n in gl.static_range(1, 4):
+        tiles = gl.where(warp == n, as_tiles(quarters[n]), tiles)
+    return tiles
+
+
+@gluon.jit
+def on_the_diagonal(tiles):
+    rows = gl.join(tiles, tiles)
+    rows = gl.join(rows, rows).permute((0, 1, 3, 4, 2)).reshape([64, 64])
+    start = gl.arange(0, 64, ROWS) // 16 * 16
+    return keep(keep(gl.convert_layout(rows, SQUARE, assert_trivial=True), "ge", start), "lt", start + 16)
+
+
+@gluon.jit
+def substitute(inverse, steps):
+    """(I - A)^-1, given D, that of A's tiles on the diagonal, in float32; and (A's other tiles) D, in shared memory.
+
+    Each product finishes 16 more columns."""
+    for n in gl.static_range(3):
+        finished = left(narrow(_quarters(inverse)[n], HALF=True), SQUARE)
+        inverse = warpgroup_mma(finished, steps.slice(16 * n, 16), inverse)
+    return inverse
+
+
+@gluon.constexpr_function
+def whole_rows(warps):
+    return gl.BlockedLayout([1, 8], [4, 8], [warps, 1], [1, 0])
+
+
+@gluon.jit
+def store_triangle(Triangles, record, x):
+    LAYOUT: gl.constexpr = whole_rows(gl.num_warps())
+    row, column = gl.arange(0, 64, gl.SliceLayout(1, LAYOUT)), gl.arange(0, 64, gl.SliceLayout(0, LAYOUT))
+    p_triangle, m_triangle = ws.triangle_entries(Triangles, record, row[:, None], column[None, :])
+    gl.store(p_triangle, gl.convert_layout(x.to(gl.bfloat16), LAYOUT), m_triangle)
