@@ -71,12 +71,10 @@ def ready(device: torch.device) -> bool:
     return True
 
 
-def start(known: Compiled, device: torch.device, grid: tuple[int, ...], lowered: Sequence[Any]) -> None:
-    """Start a compiled kernel on a device that is `ready`, with addresses for its tensors."""
+def arguments(known: Compiled, stream: int, grid: tuple[int, ...], lowered: Sequence[Any]) -> tuple[Any, ...]:
+    """For the compiled kernel's `run`. `lowered` has addresses for tensors."""
     compiled, tail = known
-    x, y, z = (*grid, 1, 1)[:3]
-    stream = torch._C._cuda_getCurrentRawStream(device.index)
-    compiled.run(x, y, z, stream, compiled.function, compiled.packed_metadata, None, None, None, *lowered, *tail)
+    return *(*grid, 1, 1)[:3], stream, compiled.function, compiled.packed_metadata, None, None, None, *lowered, *tail
 
 
 def _compiles(device: torch.device) -> bool:
@@ -104,7 +102,7 @@ def launch(kernel: Any, device: torch.device, grid: tuple[int, ...], *args: Any,
             tail = tuple(constants.get(p.name, p.default) for p in kernel.params[len(args) :])
             known = _compiled[key] = compiled, tail
         else:
-            start(known, device, grid, lowered)
+            known[0].run(*arguments(known, torch._C._cuda_getCurrentRawStream(device.index), grid, lowered))
     else:
         kernel[grid](*args, **constants)
     if thread.notes is not None:

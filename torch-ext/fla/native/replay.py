@@ -7,19 +7,22 @@ The function must allocate with `empty` and start kernels with `launch`. If it u
 arguments and those, such as a copy or a view, it is never replayed.
 """
 
+import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .launch import Launched, ready, start, thread
+from .driver_call import DriverCall, driver_call
+from .launch import Launched, arguments, ready, thread
 
 Tensors = Sequence[Tensor | None]
 Filler = Callable[[Sequence[Any], Tensors], Any]  # an argument, from what stands for each tensor and the tensors
-Step = Callable[[list[Any], list[Tensor | None]], None]
 
 MAX_SIGNATURES = 256
+MAX_PLACEMENTS = 1024
+_driver_calls: dict[Hashable, list[DriverCall] | None] = {}  # by replay, stream and addresses; None if seen only once
 
 
 def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None, zeros: bool = False) -> Tensor:
@@ -62,42 +65,58 @@ def _filler(arg: Any, places: dict[int, int]) -> Filler:
     return fill_descriptor
 
 
-def _allocation(note: tuple[Tensor, bool], handle: Callable[[Tensor], Any]) -> Step:
-    like, zeros = note
-    allocate, shape, dtype, device = torch.zeros if zeros else torch.empty, like.shape, like.dtype, like.device
-
-    def step(handles: list[Any], tensors: list[Tensor | None]) -> None:
-        tensor = allocate(shape, dtype=dtype, device=device)
-        tensors.append(tensor)
-        handles.append(handle(tensor))
-
-    return step
+def _allocation(like: Tensor, zeros: bool) -> Callable[[], Tensor]:
+    return functools.partial(torch.zeros if zeros else torch.empty, like.shape, dtype=like.dtype, device=like.device)
 
 
-def _launch(launched: Launched, places: dict[int, int]) -> Step:
-    kernel, device, grid, args, constants, compiled = launched
-    fill = _filler(args, places)
-    if compiled is None:
-        return lambda handles, tensors: kernel[grid](*fill(handles, tensors), **constants)
-    return lambda handles, tensors: start(compiled, device, grid, fill(handles, tensors))
+class _Launches:
+    """Starts the recorded kernels on other tensors."""
+
+    def __init__(self, launches: list[Launched], places: dict[int, int]) -> None:
+        self.steps = [(launched._replace(args=()), _filler(launched.args, places)) for launched in launches]
+        self.device, self.compiled = launches[0].device, launches[0].compiled is not None
+
+    def __call__(self, tensors: Tensors) -> None:
+        if not self.compiled:
+            for launched, fill in self.steps:
+                launched.kernel[launched.grid](*fill(tensors, tensors), **launched.constants)
+            return
+        stream = torch._C._cuda_getCurrentRawStream(self.device.index)
+        addresses = [tensor if tensor is None else tensor.data_ptr() for tensor in tensors]
+        key = self, stream, *addresses
+        calls = _driver_calls.get(key)
+        if calls is None:
+            calls = [
+                (known[0].run, arguments(known, stream, launched.grid, fill(addresses, tensors)))
+                for launched, fill in self.steps
+                if (known := launched.compiled)
+            ]
+            if key in _driver_calls:  # the allocator has come back to these addresses, as it does in a loop
+                direct = [call for run, args in calls if (call := driver_call(run, args))]
+                if len(direct) == len(calls):
+                    calls = _driver_calls[key] = direct
+            else:
+                if len(_driver_calls) >= MAX_PLACEMENTS:
+                    _driver_calls.clear()
+                _driver_calls[key] = None
+        for function, args in calls:
+            function(*args)
 
 
 def _replay_of(inputs: Tensors, notes: list[Any], results: Tensors) -> Callable[[Tensors], Tensors] | None:
     launches = [note for note in notes if isinstance(note, Launched)]
-    known = [*inputs, *(note[0] for note in notes if not isinstance(note, Launched))]
+    allocated = [note for note in notes if not isinstance(note, Launched)]
+    known = [*inputs, *(tensor for tensor, _ in allocated)]
     places = {id(tensor): place for place, tensor in enumerate(known) if tensor is not None}
     used = _tensors_in((*results, *(launched.args for launched in launches)))
     if not launches or any(id(tensor) not in places for tensor in used):
         return None
-    handle = Tensor.data_ptr if launches[0].compiled else lambda tensor: tensor
-    steps = [_launch(note, places) if isinstance(note, Launched) else _allocation(note, handle) for note in notes]
+    allocations, start = [_allocation(*note) for note in allocated], _Launches(launches, places)
     returned = [None if result is None else places[id(result)] for result in results]
 
     def replay(inputs: Tensors) -> Tensors:
-        tensors = list(inputs)
-        handles = [tensor if tensor is None else handle(tensor) for tensor in inputs]
-        for step in steps:
-            step(handles, tensors)
+        tensors = [*inputs, *[allocate() for allocate in allocations]]
+        start(tensors)
         return [None if place is None else tensors[place] for place in returned]
 
     return replay

@@ -323,7 +323,7 @@ class Tiling(NamedTuple):
 
 FORWARD = Tiling(warps=2, thread_channels=4, rows=8, most_tokens=32)
 BACKWARD = Tiling(warps=2, thread_channels=4, rows=4, most_tokens=256)
-UPDATE_CHANNELS = 128  # one for each thread
+UPDATE_CHANNELS = 512  # four for each thread
 
 
 def _plan(

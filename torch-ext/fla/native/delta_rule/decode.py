@@ -180,7 +180,7 @@ def tiling(
     elif v_first:  # every token reduces over K, which is cheapest in few warps
         columns, warps = 8, 1
     else:
-        columns, warps = (16, 1) if kda else (32, 2)
+        columns, warps = (32, 1) if kda else (32, 2)
     BK, BV = triton.next_power_of_2(K), triton.next_power_of_2(V)
     if hardware.kind != "interpreter":
         BV = min(BV, max(columns * 128 // BK, 4))

@@ -100,6 +100,7 @@ def attend_piece(buffers, piece, ARCH: gl.constexpr, STATIC: gl.constexpr):
     q_rope = _load_query(buffers, piece, LATENT, ROPE, ARCH.rope_copy, STATIC)
     for i in gl.static_range(STAGES):
         _fetch(latents.index(i), ropes.index(i), buffers, piece, piece.start + i * KEYS, first_pages[i], ARCH, STATIC)
+    schedule.leave_record(buffers, piece)
     held_latent, held_rope = ARCH.hold(q_latent, ARCH), ARCH.hold(q_rope, ARCH)
 
     scale = schedule.score_scale(buffers)

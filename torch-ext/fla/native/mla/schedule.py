@@ -35,11 +35,13 @@ class Piece(NamedTuple):
     end: Any
     lead: Any  # under a causal mask, token t sees the keys before t + lead
     slot: Any  # -1 for a whole task
+    dealt: Any  # its task's first step and number of steps; `total` and `active`
 
 
 @triton.jit
-def _measure(buffers, sequence, sequences, tokens, capacity, splits, STATIC: tl.constexpr):
+def _measure(buffers, sequence, sizes, STATIC: tl.constexpr):
     """Of a sequence, or a tensor of them: its query tokens first:last, its length, its tasks, and the steps of each."""
+    sequences, tokens, capacity, splits = sizes
     cu, used, exists = buffers.cu_seqlens_q, buffers.seqused_k, sequence < sequences
     first = tl.load(cu.base + sequence * cu.strides[0], exists, 0)
     last = tl.load(cu.base + (sequence + 1) * cu.strides[0], exists, 0)
@@ -47,9 +49,24 @@ def _measure(buffers, sequence, sequences, tokens, capacity, splits, STATIC: tl.
     first = tl.minimum(tl.maximum(first, 0), tokens).to(tl.int32)
     last = tl.minimum(tl.maximum(last, first), tokens).to(tl.int32)
     length = tl.minimum(tl.maximum(length, 0), capacity).to(tl.int32)
-    tasks = tl.cdiv((last - first) * STATIC.group, tl.num_programs(1) * STATIC.rows)
+    tasks = tl.cdiv((last - first) * STATIC.group, STATIC.rows)
+    if tl.num_programs(1) > 1:  # every instruction up to the first copy delays the whole call
+        tasks = tl.cdiv(tasks, tl.num_programs(1))
     steps = tl.where(splits > 0, splits, tl.cdiv(length, STATIC.keys) + OVERHEAD)
     return first, last, length, tasks, steps
+
+
+@triton.jit
+def _costs(buffers, o_sequence, sizes, STATIC: tl.constexpr):
+    _, _, _, tasks, steps = _measure(buffers, o_sequence, sizes, STATIC)
+    return tasks * steps
+
+
+@triton.jit
+def _passed(costs, step):
+    """How many of some sequences end by `step`, and their steps."""
+    behind = tl.cumsum(costs, 0) <= step
+    return tl.sum(behind.to(tl.int32)), tl.sum(tl.where(behind, costs, 0))
 
 
 @triton.jit
@@ -91,57 +108,71 @@ def run_pieces(
     if splits == 0:
         tl.store(records + (programs + program) * RECORD + PIECES, 0)
 
-    total = 0
-    for block in range(0, sequences, o_sequence.shape[0]):
-        _, _, _, counts, sizes = _measure(buffers, block + o_sequence, sequences, tokens, capacity, splits, STATIC)
-        total += tl.sum(counts * sizes)
+    BLOCK: tl.constexpr = o_sequence.shape[0]
+    sizes = sequences, tokens, capacity, splits
+    first_costs = _costs(buffers, o_sequence, sizes, STATIC)
+    total = tl.sum(first_costs)
+    for block in range(BLOCK, sequences, BLOCK):
+        total += tl.sum(_costs(buffers, block + o_sequence, sizes, STATIC))
     active = tl.maximum(tl.minimum(programs, tl.where(splits > 0, total, total // (OVERHEAD + 1))), 1)
     begin, stop = _share(program, total, active), tl.minimum(_share(program + 1, total, active), total)
 
     # Skip the sequences that end by `begin`. `origin` is the first step of `sequence`.
-    sequence, origin, passed = 0, 0, 0
-    for block in range(0, sequences, o_sequence.shape[0]):
-        _, _, _, counts, sizes = _measure(buffers, block + o_sequence, sequences, tokens, capacity, splits, STATIC)
-        costs = counts * sizes
-        behind = passed + tl.cumsum(costs, 0) <= begin
-        sequence += tl.sum(behind.to(tl.int32))
-        origin += tl.sum(tl.where(behind, costs, 0))
-        passed += tl.sum(costs)
+    sequence, origin = _passed(first_costs, begin)
+    block = BLOCK
+    while (sequence == block) & (block < sequences):
+        more, steps_in_them = _passed(_costs(buffers, block + o_sequence, sizes, STATIC), begin - origin)
+        sequence, origin, block = sequence + more, origin + steps_in_them, block + BLOCK
 
     step = begin
     while step < stop:
-        first, last, length, tasks, steps = _measure(buffers, sequence, sequences, tokens, capacity, splits, STATIC)
+        first, last, length, tasks, steps = _measure(buffers, sequence, sizes, STATIC)
         if tasks > 0:
             task = (step - origin) // steps
             task_origin = origin + task * steps
             low, high = step - task_origin, tl.minimum(stop - task_origin, steps)
             first_row = first * STATIC.group + (task * tl.num_programs(1) + tl.program_id(1)) * STATIC.rows
             rows = tl.minimum(last * STATIC.group - first_row, STATIC.rows)
-            slot = tl.where(high - low == steps, -1, tl.where(step == begin, program, programs + program))
+            slot = tl.where(
+                high - low == steps, -1, tl.where(step == begin, slots + program, slots + programs + program)
+            )
             if splits > 0:
                 tiles = tl.cdiv(length, STATIC.keys)
                 start, end = _share(low, tiles, splits), _share(high, tiles, splits)
             else:
                 start, end = tl.maximum(low - OVERHEAD, 0), tl.maximum(high - OVERHEAD, 0)
             if rows > 0:
-                if slot >= 0:
-                    leader = _owner(task_origin, total, active)
-                    record = records + slot * RECORD
-                    tl.store(record + PIECES, _owner(task_origin + steps - 1, total, active) - leader + 1)
-                    tl.store(record + RANK, program - leader)
-                    tl.store(record + FIRST_PROGRAM, leader)
-                    tl.store(record + FIRST_SLOT, leader + programs * (_share(leader, total, active) < task_origin))
-                    tl.store(record + FIRST_ROW, first_row)
-                    tl.store(record + ROWS, rows)
-                    slot += slots
                 table = buffers.table.base + tl.cast(sequence, tl.int64) * table_stride
                 end = tl.minimum(end * STATIC.keys, length)
-                piece = Piece(table, first_row, rows, start * STATIC.keys, end, length - last + 1, slot)
+                piece = Piece(
+                    table,
+                    first_row,
+                    rows,
+                    start * STATIC.keys,
+                    end,
+                    length - last + 1,
+                    slot,
+                    (task_origin, steps, total, active),
+                )
                 attend(buffers, piece, ARCH, STATIC)
             step = task_origin + high
         if step == origin + tasks * steps:
             sequence += 1
             origin = step
+
+
+@triton.jit
+def leave_record(buffers, piece):
+    """For the merge. A kernel calls this once for each piece, while it waits for memory."""
+    if piece.slot >= 0:
+        task_origin, steps, total, active = piece.dealt
+        record, leader = buffers.results.records + piece.slot * RECORD, _owner(task_origin, total, active)
+        tl.store(record + PIECES, _owner(task_origin + steps - 1, total, active) - leader + 1)
+        tl.store(record + RANK, tl.program_id(0) - leader)
+        tl.store(record + FIRST_PROGRAM, leader)
+        tl.store(record + FIRST_SLOT, leader + tl.num_programs(0) * (_share(leader, total, active) < task_origin))
+        tl.store(record + FIRST_ROW, piece.first_row)
+        tl.store(record + ROWS, piece.rows)
 
 
 @triton.jit

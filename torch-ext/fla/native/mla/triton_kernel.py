@@ -56,6 +56,7 @@ def _attend(buffers, piece, ARCH: tl.constexpr, STATIC: tl.constexpr):
     acc = tl.zeros((ROWS, WIDTH), tl.float32)
     # Pages are looked up one tile ahead: inside the pipeline the lookup would take half of its stages.
     next_page = schedule.look_up(buffers, piece, piece.start + o_key, STATIC)
+    schedule.leave_record(buffers, piece)
     for start in tl.range(piece.start, piece.end, KEYS, num_stages=STATIC.stages):
         key = start + o_key
         page, next_page = next_page, schedule.look_up(buffers, piece, key + KEYS, STATIC)

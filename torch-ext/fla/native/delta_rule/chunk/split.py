@@ -10,6 +10,7 @@ import triton.language as tl
 from ...launch import launch
 from ...replay import empty
 from . import summaries
+from . import workspace as ws
 from .pieces import find_sequence
 from .scan import Prepared
 from .steps import dot, halves
@@ -50,20 +51,20 @@ def chain(
     first, count = find_sequence(Segments, FirstSegments, own // HEADS.HV, T, span, slots)
     STEP: tl.constexpr = -HEADS.HV if REVERSE else HEADS.HV
     index = (first + count - 1 if REVERSE else first) * HEADS.HV + own % HEADS.HV
-    o_key = tl.arange(0, HEADS.BK)
+    BK: tl.constexpr = HEADS.BK
     if Totals is None:
         p_state, m_state = state_tile(Start, own, row, _ROWS, V_FIRST, HEADS)
         s = tl.load(p_state, m_state & (has_start != 0), 0.0)
         tl.store(state_tile(Starts, index, row, _ROWS, V_FIRST, HEADS)[0], s, m_state)
         count -= 1
     else:
-        s = (row + tl.arange(0, _ROWS)[:, None] == HEADS.VP + o_key[None, :]).to(tl.float32)  # rows of [0; I]
+        s = (row + tl.arange(0, _ROWS)[:, None] == HEADS.VP + tl.arange(0, BK)[None, :]).to(
+            tl.float32
+        )  # rows of [0; I]
     for step in tl.range(count, num_stages=STAGES):
         here = index + step * STEP
-        p_map = (
-            Maps + tl.cast(here, tl.int64) * (2 * HEADS.BK * HEADS.BK) + (o_key[:, None] * HEADS.BK + o_key[None, :])
-        )
-        m_high, m_low = tl.load(p_map), tl.load(p_map + HEADS.BK * HEADS.BK)
+        m_high = ws.load_block(Maps, 2 * here * BK, 0, BK, BK, BK)
+        m_low = ws.load_block(Maps, (2 * here + 1) * BK, 0, BK, BK, BK)
         if not REVERSE:
             m_high, m_low = m_high.T, m_low.T
         offset = tl.load(_rows(Offsets, here, row, HEADS.VP, HEADS), row < HEADS.VP, 0.0)
@@ -91,7 +92,7 @@ def _chain(
         maps.device,
         (plan.sequences * heads.HV * rows // _ROWS.value if plan.split else 0,),
         offsets,
-        maps,
+        call.blocks(maps, heads.BK),
         offsets if start is None else start,
         starts,
         totals,
@@ -114,7 +115,7 @@ def forward_starts(call: Prepared) -> tuple[torch.Tensor | None, torch.Tensor | 
     """The state at which each segment starts, and if the call is split, the segments' maps."""
     if _wanted(call, reverse=False):
         offsets, maps = summaries.of_states(call)
-        starts = call.empty_states(maps.shape[0])
+        starts = call.empty_states(offsets.shape[0])
         _chain(call, offsets, maps, call.x.initial_state, starts, None, reverse=False)
         if call.plan.split:
             return starts, maps
@@ -148,7 +149,9 @@ def sequence_summaries(call: Prepared, d_o: torch.Tensor | None = None) -> torch
         _chain(call, offsets, maps, None, None, totals, reverse=d_o is not None)
         if plan.split:
             return totals
-    return torch.cat([offsets, maps.sum(2, dtype=torch.float32).mT], 2) if d_o is None else offsets
+    if d_o is not None:
+        return offsets
+    return torch.cat([offsets, maps.view(-1, heads.HV, 2, heads.BK, heads.BK).sum(2, dtype=torch.float32).mT], 2)
 
 
 _compiled: set[tuple[object, ...]] = set()

@@ -1,7 +1,7 @@
 """What each segment does to a state, found for all segments at once.
 
 A segment maps the state S to C + M S, and the gradient of the state after it to D + M^T dS. An *offset* is C^T or D^T,
-as [VP, BK] in float32. A *map* is M as [2, BK, BK]: two bfloat16 `halves`, which a product takes as they are.
+as [VP, BK] in float32. A *map* is M as [2 * BK, BK]: two bfloat16 `halves`, which a product takes as they are.
 """
 
 import torch
@@ -100,7 +100,7 @@ def _count(call: Prepared, whole: bool) -> int:
 def empty_maps(call: Prepared, count: int) -> torch.Tensor:
     heads = call.plan.heads
     dtype = torch.float32 if call.plan.hardware.kind == "interpreter" else torch.bfloat16
-    return empty(call.x.q, count, heads.HV, 2, heads.BK, heads.BK, dtype=dtype)
+    return empty(call.x.q, max(count, 1) * heads.HV * 2 * heads.BK, heads.BK, dtype=dtype)  # TMA takes no empty tensor
 
 
 def of_states(call: Prepared, *, whole: bool = False) -> tuple[torch.Tensor, torch.Tensor]:
