@@ -23,7 +23,7 @@ import torch
 from harness import pins
 from harness.cases import Case, Request
 from harness.files import replace_text
-from harness.measure import copy_rate, measure, wait
+from harness.measure import copy_rate, measure, stay_on_one_core, wait
 from support.bundle import import_source_tree
 
 SIZES = ("batch", "length", "heads", "value_heads", "key_size", "value_size")
@@ -133,6 +133,7 @@ def warm(cases: list[Case], args: argparse.Namespace, device: torch.device) -> i
 
 def benchmark(cases: list[Case], headings: dict[str, str], args: argparse.Namespace, device: torch.device) -> int:
     rows: list[dict[str, Any]] = []
+    stay_on_one_core()
     machine = describe_machine(device, args.autotune)
     print(f"{machine['card']}, copy at {machine['copy_gb_per_s']:.0f} GB/s, upstream {machine['upstream']}")
     for number, case in enumerate(cases, 1):

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 import statistics
 import time
 from collections.abc import Callable
@@ -17,6 +18,13 @@ HOST_CALLS = 100  # few enough not to fill the device's queue
 def wait(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize()
+
+
+def stay_on_one_core() -> None:
+    """A backward pass runs in a thread of its own. In a virtual machine, waking an idle core for it and back can take a
+    millisecond, which a model pays once for a step, but a row would pay for every call."""
+    if torch.cuda.is_available() and hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
 
 
 def _host_ms(run: Callable[[], Any], device: torch.device, calls: int) -> float:

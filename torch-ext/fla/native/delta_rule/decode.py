@@ -163,24 +163,22 @@ def decode_kernel(
         tl.store(_tile(target, target_strides, row, head, o_k, o_v), b_state, m_state)
 
 
-MANY_STATES = 1024  # the one threshold at which another batch size compiles anew
+SOME_STATES, MANY_STATES = 256, 1024  # the thresholds at which another batch size compiles anew
 
 
-def tiling(
-    hardware: Hardware, states: int, K: int, V: int, v_first: bool, kda: bool, one_token: bool
-) -> dict[str, int]:
+def tiling(hardware: Hardware, states: int, K: int, V: int, v_first: bool, one_token: bool) -> dict[str, int]:
     """How the states of all sequences and heads are cut into programs.
 
     The choices were timed on an H100 at K = V = 128. Other sizes keep the number of elements in a tile.
     """
     if one_token and states >= MANY_STATES:  # bound by memory, which K-first states use best in long rows
-        columns, warps = (16, 2) if v_first else (64, 4)
+        columns, warps = (32, 4) if v_first else (64, 4)
+    elif one_token and states >= SOME_STATES:
+        columns, warps = 32, 2
     elif one_token:  # small programs fill the card
         columns, warps = 16, 1
-    elif v_first:  # every token reduces over K, which is cheapest in few warps
-        columns, warps = 8, 1
-    else:
-        columns, warps = (32, 1) if kda else (32, 2)
+    else:  # every token reduces over K, which is cheapest in one warp
+        columns, warps = 8 if v_first else 32, 1
     BK, BV = triton.next_power_of_2(K), triton.next_power_of_2(V)
     if hardware.kind != "interpreter":
         BV = min(BV, max(columns * 128 // BK, 4))
@@ -218,7 +216,7 @@ class Decoder:
         source = None if x.initial_state is None else _k_first(x.initial_state.stride(), v_first)
         target = source if pool is not None else _k_first((HV * K * V, K * V, shape[2], 1), v_first)
         kda, one_token = x.g.ndim == 4, T == 1 and x.cu_seqlens is None
-        tiles = tiling(call.hardware, N * HV, K, V, v_first, kda, one_token)
+        tiles = tiling(call.hardware, N * HV, K, V, v_first, one_token)
         self.launch = Relaunch(
             decode_kernel,
             x.q.device,

@@ -19,7 +19,7 @@ from .combine import combine
 from .schedule import RECORD
 from .tiling import Tiling, gluon_tiling, triton_tiling, width
 
-MERGE_SHARE = 2048  # the numbers that one program of the merge reads, near enough
+MERGE_SHARE = 4096  # the numbers that one program of the merge reads, near enough
 
 
 @functools.cache

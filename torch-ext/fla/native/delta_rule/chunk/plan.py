@@ -79,7 +79,7 @@ class Plan(NamedTuple):
         """Whether one of KDA's Triton kernels runs, and so reads their table."""
         return self.heads.per_channel and not (self.gluon_prepare and (self.gluon_gradients or not self.backward))
 
-    def scan_tiling(self, token_tiles: int, stores_states: bool) -> Tiling:
+    def scan_tiling(self, token_tiles: int, stores_states: bool, most_stages: int = 3) -> Tiling:
         """For a scan that reads `token_tiles` tiles of [64, BK] in each step."""
         heads, size = self.heads, self.dtype.itemsize
         wide = self.crowded and heads.VP % 128 == 0 and heads.BK <= 128 and size == 2
@@ -91,10 +91,11 @@ class Plan(NamedTuple):
             stages = (self.hardware.shared_bytes + spared - stores) // stage
             if stages >= 3:  # with wgmma, two stages overlap nothing
                 break
-        return Tiling(BV, max(1, min(stages, 3)) if size == 2 else 1, BV // 16)
+        return Tiling(BV, max(1, min(stages, most_stages)) if size == 2 else 1, BV // 16)
 
     def summary_tiling(self, token_tiles: int) -> Tiling:
-        return self._replace(crowded=self.heads.BK == 128).scan_tiling(token_tiles, False)
+        lean = token_tiles == 1 and self.heads.BK == 128 and self.hardware.capability == 90
+        return self._replace(crowded=self.heads.BK == 128).scan_tiling(token_tiles, False, 4 if lean else 3)
 
     def gradient_blocks(self) -> tuple[int, int]:
         """How many value channels and key channels the gradients' products take at a time."""

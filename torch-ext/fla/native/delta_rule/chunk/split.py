@@ -68,8 +68,8 @@ def chain(
         if not REVERSE:
             m_high, m_low = m_high.T, m_low.T
         offset = tl.load(_rows(Offsets, here, row, HEADS.VP, HEADS), row < HEADS.VP, 0.0)
-        s_high, s_low = halves(s, m_high.dtype)
-        s = dot(s_high, m_high, dot(s_high, m_low, dot(s_low, m_high))) + offset
+        high, low = halves(-s, m_high.dtype)  # Triton would turn a sum of products into one long chain
+        s = offset - dot(high, m_high) - dot(high, m_low) - dot(low, m_high)
         if Totals is None:
             tl.store(state_tile(Starts, here + STEP, row, _ROWS, V_FIRST, HEADS)[0], s, m_state)
     if Totals is not None:

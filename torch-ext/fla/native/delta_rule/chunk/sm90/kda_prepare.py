@@ -31,6 +31,7 @@ from .square import (
     times_transpose,
 )
 
+_RECORDS_AHEAD = gl.constexpr(160)
 _LEFT = gl.constexpr(gl.DotOperandLayout(0, SQUARE.value, 2))
 
 
@@ -61,6 +62,18 @@ def _in_memory(half: gl.constexpr):
 def _load(X, at, head, half: gl.constexpr, HEADS: gl.constexpr):
     token, channel = _in_memory(half)
     return gl.load(first_row(X, at, head) + token * X[3] + channel, (token < at[2]) & (channel < HEADS.K), 0.0)
+
+
+@gluon.jit
+def _prefetch(X, at, head, HEADS: gl.constexpr):
+    """Brings a later program's chunk into L2. With two programs on a processor, nothing else hides its wait."""
+    LINES: gl.constexpr = 4 if X[0].dtype.element_ty == gl.float32 else 2
+    line = gl.arange(0, 64 * LINES, gl.BlockedLayout([1], [32], [4], [0]))
+    token = gl.maximum(line // LINES - 64 * (1 + _RECORDS_AHEAD // HEADS.HV), -at[1])
+    p_line = first_row(X, at, head) + token.to(gl.int64) * X[3] + gl.minimum(line % LINES * (128 // LINES), HEADS.K - 1)
+    gl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [p_line.to(gl.int64)], gl.int32, False, 1
+    )
 
 
 @gluon.jit
@@ -154,8 +167,8 @@ def prepare_kda_sm90(
     HEADS: gl.constexpr,
     ACT: gl.constexpr,
 ):
-    """One program for each record."""
-    record = gl.program_id(0)
+    """One program for each record, from the last on: the scan then finds the first ones in L2."""
+    record = gl.num_programs(0) - 1 - gl.program_id(0)
     at, hv = find_chunk(Chunks, record // HEADS.HV, T), record % HEADS.HV
     if at[2] <= 0:
         return
@@ -179,6 +192,9 @@ def prepare_kda_sm90(
         gl.store(ws.vector(Scales, record, ws.Q_NORM, HEADS, o_token), q_norm)
     publish()
 
+    _prefetch(G, at, hv, HEADS)
+    _prefetch(K, at, h, HEADS)
+    _prefetch(Q, at, h, HEADS)
     diagonal, p = _within_tiles(q, k, gates, beta)
     diagonal, beta = hold(diagonal), beta.to(gl.float16)[:, None]
     a, p = gl.full([64, 64], 0, gl.float16, SQUARE), on_the_diagonal(p)
