@@ -1,20 +1,21 @@
 """Hopper's own kernels: their guard and compilation anywhere, and their results on that card or a model of it."""
 
 import dataclasses
+import math
 
 import pytest
 import torch
 from fla_bundle.native import replay
 from fla_bundle.native.delta_rule import routes, triton_route
 from fla_bundle.native.delta_rule.call import Call, Inputs, Options
-from fla_bundle.native.delta_rule.chunk import prepare
+from fla_bundle.native.delta_rule.chunk import plan, prepare
 from fla_bundle.native.delta_rule.chunk.gradients import launch
 from fla_bundle.native.hardware import Hardware
 from fla_bundle.native.launch import launch as start_kernel
 from support import delta_rule as cases
 from support import gluon_model
 from support.bfloat16 import bfloat16_arithmetic  # noqa: F401
-from support.delta_rule import BOUNDED, FUSED, GPU, TOKENS, both_kinds
+from support.delta_rule import BOUNDED, FUSED, GPU, TOKENS
 from support.targets import compile_elsewhere
 
 HOPPER = Hardware("cuda", "sm90", 132, 227 * 1024, (3, 6))
@@ -52,6 +53,25 @@ def test_each_broken_condition_is_refused(change, reason):
         routes.pick(make_call(**change), "gluon")
 
 
+@pytest.mark.parametrize(
+    ("batch", "heads", "options", "fused"),
+    [
+        (4, 32, {}, True),
+        (2, 32, {}, False),
+        (1, 8, {}, False),
+        (4, 32, {"time_split": False}, False),
+        (4, 32, {"l2norm": False}, False),
+        (4, 32, {"gluon": False}, False),
+        (4, 32, {"return_intermediate_states": True}, False),
+    ],
+)
+def test_only_a_full_gpu_takes_the_fused_kernel_whatever_the_length(batch, heads, options, fused):
+    for length in 1, 100_000:
+        tokens = empty(batch, length, heads, 128)
+        x, chosen = Inputs(tokens, tokens, tokens, *[tokens[..., 0]] * 2), {"l2norm": True, "gluon": True, **options}
+        assert plan.make_plan(x, Options(0.1, **chosen), HOPPER).fused == fused
+
+
 def launches(hardware, kda):
     """The plainest call, then one with every option."""
     every = {"A_log": empty(64), "dt_bias": empty(64 * 96 if kda else 64)}
@@ -66,18 +86,27 @@ def launches(hardware, kda):
 @pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
 def test_they_compile_and_fit(kda, newest_triton):
     kernels = compile_elsewhere("sm90", launches, kda, newest_triton=newest_triton, only="_sm90")
-    assert len(kernels) == (5 if kda else 2)
+    assert len(kernels) == (5 if kda else 4)
     for kernel in kernels:
         assert kernel.shared <= HOPPER.shared_bytes
         assert "wgmma.mma_async" in kernel.assembly
 
 
+every_kernel = pytest.mark.parametrize(("kind", "fused"), [("gdn", False), ("gdn", True), ("kda", False)])
+own_preparation = pytest.mark.parametrize(("kind", "fused"), [("gdn", True), ("kda", False)])
+
+
 @pytest.fixture
-def op(kind, monkeypatch, bfloat16_arithmetic):  # noqa: F811
+def op(kind, fused, monkeypatch, bfloat16_arithmetic):  # noqa: F811
     """The op on the Gluon route. Without a GPU, the model takes those kernels and the interpreter the others."""
     if GPU and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs sm90")
+    monkeypatch.setattr(plan, "_is_crowded", lambda *_: fused)
+    if fused:
+        monkeypatch.setattr(plan, "_FEWEST_SEGMENTS", math.inf)
     if not GPU:
+        from fla_bundle.native.delta_rule.chunk.sm90 import gdn_scan
+
         on_hopper = launch._sm90
 
         def run(kernel, *args, **constants):
@@ -88,7 +117,7 @@ def op(kind, monkeypatch, bfloat16_arithmetic):  # noqa: F811
             on_hopper(call._replace(plan=call.plan._replace(hardware=hardware)), *others)
 
         monkeypatch.setattr(triton_route.support, "sm90_unsupported", lambda *_: None)
-        for module in launch, prepare:
+        for module in launch, prepare, gdn_scan:
             monkeypatch.setattr(module, "launch", run)
         monkeypatch.setattr(launch, "_sm90", modelled)
         monkeypatch.setattr(replay, "_replay_of", lambda *_: None)  # a recording would miss what the model runs
@@ -101,7 +130,7 @@ def make(kind, lengths, **options):
     return cases.make(kind, lengths, dtype=torch.bfloat16, **options)
 
 
-@both_kinds
+@every_kernel
 @pytest.mark.parametrize(
     ("lengths", "options"),
     [(130, {"batch": 2}), ([65, 0, 7, 64], FUSED), (70, cases.BARE), (1, {"batch": 8})],
@@ -111,7 +140,10 @@ def test_gradients(kind, op, lengths, options):
     cases.check(op, make(kind, lengths, **options), gradients=True)
 
 
-@pytest.mark.parametrize(("kind", "heads"), [("gdn", (2, 6)), ("kda", (3, 3)), ("kda", (1, 2))])
+@pytest.mark.parametrize(
+    ("kind", "fused", "heads"),
+    [("gdn", False, (2, 6)), ("gdn", True, (2, 6)), ("kda", False, (3, 3)), ("kda", False, (1, 2))],
+)
 def test_smaller_heads_as_views_among_nans(kind, op, heads):
     x = make(kind, 67, heads=heads, sizes=(96, 72))
     x["g"] = x["g"].bfloat16()
@@ -120,14 +152,19 @@ def test_smaller_heads_as_views_among_nans(kind, op, heads):
     cases.check(op, x, gradients=True)
 
 
-@pytest.mark.parametrize("kind", ["kda"])
+@pytest.mark.parametrize(("kind", "fused"), [("gdn", True)])
+def test_the_fused_kernel_goes_round_its_rings_with_no_state_given_or_asked_for(kind, op):
+    cases.check(op, make(kind, 450, initial_state=None, output_final_state=False), gradients=True)
+
+
+@pytest.mark.parametrize(("kind", "fused"), [("kda", False)])
 def test_kda_on_its_lower_bound(kind, op):
     x = make(kind, 70, heads=(16, 16) if GPU else (4, 4), **BOUNDED)  # one head's d_A_log is too few numbers
     x["g"][:, 16:40, :, ::2] += 12
     cases.check(op, x, gradients=True)
 
 
-@both_kinds
+@every_kernel
 @pytest.mark.parametrize("gates", [[0], [-1.35], [-2.5, -0.01], [-10, -0.01], [-1000], [0, -6, -1000]], ids=str)
 def test_gates_of_every_strength(kind, op, gates):
     x = make(kind, 80)
@@ -137,9 +174,9 @@ def test_gates_of_every_strength(kind, op, gates):
     cases.check(op, x, gradients=True, vanishing=["d_g", "d_initial_state"] if -1000 in gates else [])
 
 
-@pytest.mark.parametrize("kind", ["kda"])
+@own_preparation
 @pytest.mark.parametrize("beta", [0.996, 1.98])
-def test_kda_with_one_key_repeated(kind, op, beta):
+def test_one_key_repeated(kind, op, beta):
     x = make(kind, 200)
     x["k"][:], x["beta"][:], x["g"][:] = x["k"][:, :1].clone(), beta, -0.001
     actual = cases.results(op, x)
@@ -148,8 +185,8 @@ def test_kda_with_one_key_repeated(kind, op, beta):
         cases.assert_close(actual, cases.results(cases.exact, x), 4e-2)
 
 
-@pytest.mark.parametrize("kind", ["kda"])
-def test_kda_leaves_earlier_outputs_bit_for_bit(kind, op):
+@own_preparation
+def test_a_token_leaves_earlier_outputs_bit_for_bit(kind, op):
     x, other = make(kind, 64), make(kind, 64, seed=1)
     other["g"] *= 300
     o = op(**x)[0]
@@ -160,7 +197,7 @@ def test_kda_leaves_earlier_outputs_bit_for_bit(kind, op):
 
 
 @pytest.mark.gpu
-@both_kinds
+@every_kernel
 @pytest.mark.parametrize("lengths", [9000, [5000, 1, 3000, 70]], ids=["fixed", "packed"])
 def test_more_items_than_processors_give_the_portable_kernels_result_and_repeat(kind, op, lengths):
     x = make(kind, lengths, **(FUSED if isinstance(lengths, list) else {}))
@@ -171,9 +208,17 @@ def test_more_items_than_processors_give_the_portable_kernels_result_and_repeat(
 
 
 @pytest.mark.skipif(GPU, reason="tests the model")
-@pytest.mark.parametrize("kind", ["gdn"])
+@pytest.mark.parametrize(("kind", "fused"), [("gdn", False), ("gdn", True)])
 @pytest.mark.parametrize("omitted", ["fence", "barrier", "store_wait"])
 def test_the_model_notices_a_missing_wait(kind, op, omitted, monkeypatch):
     monkeypatch.setattr(gluon_model.Program, omitted, lambda *_: None)
     with pytest.raises(AssertionError, match="races"):
         cases.results(op, make(kind, 1, batch=3, heads=(1, 1)), gradients=True)
+
+
+@pytest.mark.skipif(GPU, reason="tests the model")
+@pytest.mark.parametrize(("kind", "fused"), [("gdn", True)])
+def test_the_model_notices_a_missing_arrival(kind, op, monkeypatch):
+    monkeypatch.setattr(gluon_model.Barrier, "arrive", lambda _: None)
+    with pytest.raises(AssertionError, match="deadlock"):
+        op(**make(kind, 1, heads=(1, 1)))

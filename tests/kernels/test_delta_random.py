@@ -77,10 +77,13 @@ def test_a_random_call(seed):
 @pytest.mark.parametrize("seed", range(CALLS // 2))
 def test_a_random_call_on_the_gluon_route(seed):
     draw = random.Random(seed)
-    kind, lengths = draw.choice(list(CHUNK)), [draw.choice([*EDGES, draw.randrange(700)]) for _ in range(5)]
+    kind, lengths = draw.choice(list(CHUNK)), [draw.choice([*EDGES, draw.randrange(400)]) for _ in range(5)]
     lengths[0] = max(lengths[0], 8)
-    heads = (16, 16) if kind == "kda" else (4, 16)
-    x = make(kind, lengths if seed % 2 else lengths[0], heads=heads, seed=seed, **(FUSED if seed % 2 else {}))
+    # With 24 value heads, three sequences or more take the fused kernel.
+    heads, batch = (16, 16) if kind == "kda" else draw.choice([(4, 16), (12, 24), (12, 24)]), 1 if seed % 2 else 3
+    x = make(
+        kind, lengths if seed % 2 else lengths[0], batch=batch, heads=heads, seed=seed, **(FUSED if seed % 2 else {})
+    )
     strength = draw.choice([-3, 0, 3, 5])
     x["g"] = x["g"] + strength if seed % 2 else x["g"] * 3.0**strength
     op = on("gluon", CHUNK[kind])

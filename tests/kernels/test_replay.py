@@ -10,6 +10,7 @@ import torch
 from fla_bundle.native import launch, replay
 from fla_bundle.native.delta_rule.call import Inputs, Options
 from fla_bundle.native.delta_rule.chunk import backward, forward, plan, split
+from fla_bundle.native.driver_call import driver_call
 from fla_bundle.native.hardware import Hardware, describe
 from fla_bundle.native.mla import launcher
 from fla_bundle.native.mla.call import Call
@@ -121,6 +122,47 @@ def test_the_driver_gets_the_same_mla_launches(started, route):
         launcher.decode(route, Call(empty(2, 16, 576), *cache, *outputs, *indices, None, None, 0.1, True, None), HOPPER)
 
     assert_replays_alike(started, step)
+
+
+@pytest.mark.gpu
+@both_kinds
+def test_a_loop_repeats_the_drivers_calls_and_follows_new_values(kind):
+    x, other = make(kind, [2100, 70], **FUSED), make(kind, [70, 2100], seed=1, **FUSED)
+    expected = {name: tensor.cpu() for name, tensor in results(CHUNK[kind], other, gradients=True).items()}
+    replay._driver_calls.clear()
+    for _ in range(8):
+        results(CHUNK[kind], x, gradients=True)
+    assert torch.version.hip or sum(map(bool, replay._driver_calls.values())) >= 2
+    for name in cases.DIFFERENTIABLE + ("cu_seqlens",):
+        x[name].copy_(other[name])
+    assert_same_bits({name: tensor.cpu() for name, tensor in results(CHUNK[kind], x, gradients=True).items()}, expected)
+
+
+def launcher_as_triton_builds_it(last, descriptors):
+    from triton.backends.nvidia.driver import CudaLauncher, wrap_handle_tensordesc
+
+    run, signature = object.__new__(CudaLauncher), {0: "tensordesc<bf16[64, 64]>" if descriptors else "i32"}
+    vars(run).update(
+        dict.fromkeys(["launch_cooperative_grid", "launch_pdl", "global_scratch_size", "profile_scratch_size"], 0)
+    )
+    vars(run).update(
+        global_scratch_align=1, profile_scratch_align=1, launch=wrap_handle_tensordesc(last, signature, None)
+    )
+    return run
+
+
+@pytest.mark.parametrize("descriptors", [False, True])
+def test_a_driver_call_is_the_one_that_tritons_launcher_makes(descriptors, capsys):
+    run = launcher_as_triton_builds_it(print, descriptors)
+    args = *range(9), types.SimpleNamespace(base=9, shape=[10], strides=[11], padding="zero")
+    function, final = driver_call(run, args)
+    assert not capsys.readouterr().out
+    run(*args)
+    expected = capsys.readouterr().out
+    function(*final)
+    assert capsys.readouterr().out == expected != ""
+    run.global_scratch_size = 128
+    assert driver_call(run, args) is None
 
 
 def test_a_function_that_uses_another_tensor_is_never_replayed():

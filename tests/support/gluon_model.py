@@ -4,11 +4,16 @@ A tile is a torch tensor. Beside the arithmetic, the model checks how a kernel h
 and the copy engine, and takes it back: the compiler does not. It knows nothing of layouts.
 """
 
+import collections
+import functools
+import itertools
 import types
 
 import torch
 import torch.nn.functional as F
 import triton.language as tl
+
+from support.turns import Turns
 
 
 class Tile(torch.Tensor):
@@ -33,7 +38,10 @@ def tile(value, dtype=None):
 
 class Pointer:
     def __init__(self, tensor, offset=0):
-        self.tensor, self.offset = tensor, offset
+        self.tensor, self.offset, self.dtype = tensor, offset, types.SimpleNamespace(element_ty=tensor.dtype)
+
+    def to(self, dtype):
+        return tile(self.offset, dtype)
 
     def __add__(self, offset):
         return Pointer(self.tensor, self.offset + offset)
@@ -53,31 +61,41 @@ class Pointer:
 
 
 class Shared:
-    """A view of a buffer. `uses` is the buffer's: what has touched it that some thread may not know to be over."""
+    """A view of a buffer. `uses` is the buffer's: what has touched it, from which partition of the warps, that some
+    thread may not know to be over."""
 
-    def __init__(self, data, uses):
-        self.data, self.uses, self.dtype, self.shape = data, uses, data.dtype, data.shape
+    def __init__(self, program, data, uses):
+        self.program, self.data, self.uses, self.dtype, self.shape = program, data, uses, data.dtype, data.shape
+        self.stages = {}
+
+    def index(self, stage):
+        if stage not in self.stages:
+            self.stages[stage] = self.program.adopt(self.data[stage])
+        return self.stages[stage]
 
     def reshape(self, shape):
-        return Shared(self.data.view(shape), self.uses)
+        return Shared(self.program, self.data.view(shape), self.uses)
 
     def permute(self, order):
-        return Shared(self.data.permute(order), self.uses)
+        return Shared(self.program, self.data.permute(order), self.uses)
 
     def slice(self, start, length):
-        return Shared(self.data[start : start + length], self.uses)
+        return Shared(self.program, self.data[start : start + length], self.uses)
 
-    def use(self, use, unless):
-        assert not self.uses & unless, f"{use} races with {self.uses & unless}"
-        self.uses.add(use)
+    def use(self, use, unless, unless_by_others=()):
+        """Within a partition, the compiler puts barriers between plain loads and stores."""
+        me = self.program.turns.current
+        races = {other for other, who in self.uses if other in unless or (who != me and other in unless_by_others)}
+        assert not races, f"{use} races with {races}"
+        self.uses.add((use, me))
 
     def load(self, layout):
-        self.use("read", {"loading"})
+        self.use("read", {"loading"}, {"written", "fenced"})
         return tile(self.data.clone())
 
     def store(self, value):
         assert (value.shape, value.dtype) == (self.shape, self.dtype)
-        self.use("written", _ASYNCHRONOUS)
+        self.use("written", _ASYNCHRONOUS, {"read", "written", "fenced"})
         self.data.copy_(value)
 
 
@@ -85,19 +103,22 @@ _ASYNCHRONOUS = {"loading", "storing", "multiplying", "waited for"}
 
 
 class Barrier:
-    def __init__(self):
-        self.phase, self.bytes, self.targets = 0, None, []
+    def __init__(self, turns):
+        self.turns, self.phase, self.bytes, self.targets = turns, 0, None, []
 
     def expect(self, count, pred=True):
         if pred:
             assert self.bytes is None, "two arrivals in one phase"
             self.bytes = count
 
+    def arrive(self):
+        self.phase ^= 1
+
     def wait(self, parity):
+        self.turns.wait_until(lambda: self.phase != parity or self.bytes == sum(t.data.nbytes for t in self.targets))
         if self.phase == parity:
-            assert self.bytes == sum(target.data.nbytes for target in self.targets), "deadlock"
             for target in self.targets:
-                target.uses.remove("loading")
+                target.uses -= {use for use in target.uses if use[0] == "loading"}
             self.phase, self.bytes, self.targets = self.phase ^ 1, None, []
         assert self.bytes is None, "the wait is for a phase that has passed"
 
@@ -116,21 +137,28 @@ class Program:
     """One program's shared memory, and the operations on it."""
 
     def __init__(self):
-        self.buffers = []
+        self.buffers, self.turns = [], Turns()
+        self.products = collections.defaultdict(list)  # the operands of each partition's unfinished products
+
+    def adopt(self, data):
+        self.buffers.append(Shared(self, data, set()))
+        return self.buffers[-1]
 
     def allocate(self, dtype, shape, layout, value=None):
         if dtype == torch.int64:
-            return Barrier()
-        self.buffers.append(Shared(torch.full(shape, torch.nan, dtype=dtype), set()))
+            barriers = [Barrier(self.turns) for _ in range(shape[0])]
+            return barriers[0] if len(shape) == 1 else types.SimpleNamespace(index=barriers.__getitem__)
+        buffer = self.adopt(torch.full(shape, torch.nan, dtype=dtype))
         if value is not None:
-            self.buffers[-1].store(value)
-        return self.buffers[-1]
+            buffer.store(value)
+        return buffer
 
     def _turn(self, use, into=None):
+        me = self.turns.current
         for buffer in self.buffers:
-            if use in buffer.uses:
-                buffer.uses.remove(use)
-                buffer.uses.update([into] if into else [])
+            if (use, me) in buffer.uses:
+                buffer.uses.remove((use, me))
+                buffer.uses.update([(into, me)] if into else [])
 
     def fence(self):
         self._turn("written", "fenced")
@@ -158,23 +186,32 @@ class Program:
 
     def mma(self, a, b, acc, use_acc=True, is_async=False):
         assert a.dtype == b.dtype
-        for operand in a, b:
-            if isinstance(operand, Shared):
-                operand.use("multiplying", {"written", "fenced", "loading"})
+        operands = [operand for operand in (a, b) if isinstance(operand, Shared)]
+        for operand in operands:
+            operand.use("multiplying", {"written", "fenced", "loading"})
+        self.products[self.turns.current].append(operands)
         result = tile(a.data.float() @ b.data.float()) + (acc[0] if isinstance(acc, list) else acc) * use_acc
-        return [result] if is_async else self.mma_wait(0, [[result]])
+        return [result, operands] if is_async else self.mma_wait(0, [[result, operands]])
 
     def mma_wait(self, pending, results):
-        assert pending == 0
+        unfinished = self.products[self.turns.current]
+        del unfinished[: len(unfinished) - pending]
+        assert not any(operands is own for operands in unfinished for _, own in results), "a result is not ready"
         self._turn("multiplying", "waited for")
-        return results[0][0] if len(results) == 1 else [result for (result,) in results]
+        for operand in itertools.chain(*unfinished):
+            operand.uses.add(("multiplying", self.turns.current))
+        return results[0][0] if len(results) == 1 else [result for result, _ in results]
+
+    def warp_specialize(self, partitions, warps, registers):
+        self.turns.run([functools.partial(torch.no_grad()(function), *args) for function, args in partitions])
 
     def exit(self):
-        assert not any(buffer.uses & {"loading", "storing", "multiplying"} for buffer in self.buffers)
+        races = {use for buffer in self.buffers for use, _ in buffer.uses} & {"loading", "storing", "multiplying"}
+        assert not races, f"the program's end races with {races}"
 
 
 def _assembly(asm, constraints, args, dtype, is_pure, pack):
-    """A comparison that masks, or a cast."""
+    """A comparison that masks, a cast, or a prefetch, whose result is unused."""
     if "set." in asm:
         return torch.where(getattr(torch, asm.split("set.")[1][:2])(*args[1:]), args[0], 0)
     return args[0].to(dtype)
@@ -194,7 +231,9 @@ def _names(program, index, count):
         **{name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "int32", "int64", "sum", "max")},
         **{name: _elementwise(getattr(torch, name)) for name in ("abs", "exp", "exp2", "rsqrt", "where")},
         **{name: _elementwise(getattr(torch, name)) for name in ("maximum", "minimum")},
-        **dict.fromkeys(["DotOperandLayout", "SliceLayout", "SwizzledSharedLayout"], _nothing),
+        **dict.fromkeys(
+            ["BlockedLayout", "DotOperandLayout", "SliceLayout", "SwizzledSharedLayout", "num_warps"], _nothing
+        ),
         PropagateNan=tl.PropagateNan,
         allocate_shared_memory=program.allocate,
         arange=lambda start, end, layout: tile(torch.arange(start, end, dtype=torch.int32)),
@@ -212,9 +251,11 @@ def _names(program, index, count):
         program_id=lambda axis: tile(index),
         range=lambda *bounds, **_: range(*bounds),
         reduce=lambda tiles, axis, add: [x.sum(axis) for x in tiles],
+        split=lambda x: x.unbind(-1),
         static_range=range,
         store=Pointer.store,
         uint32=torch.int32,
+        warp_specialize=program.warp_specialize,
         zeros=lambda shape, dtype, layout: tile(torch.zeros(shape), dtype),
     )
     return {
@@ -225,7 +266,7 @@ def _names(program, index, count):
         "tma": program,
         "mbarrier": types.SimpleNamespace(**vars(Barrier), init=_nothing, MBarrierLayout=_nothing),
         "fence_async_shared": program.fence,
-        "mma_v2": lambda a, b, acc: a.float() @ b.float() + acc,
+        "mma_v2": lambda a, b, acc: (a.float() @ b.float() + acc).to(acc.dtype),
         "warpgroup_mma": program.mma,
         "warpgroup_mma_wait": program.mma_wait,
     }
@@ -243,6 +284,8 @@ def _plain(value, names):
     """A kernel's argument or global, as the model takes it."""
     if isinstance(value, tl.constexpr):
         return value.value
+    if isinstance(value, tl.dtype):
+        return getattr(torch, value.codegen_name())
     if isinstance(value, torch.Tensor):
         return Pointer(value)
     if isinstance(value, tuple):
@@ -258,7 +301,7 @@ def _plain(value, names):
     return value
 
 
-def run(kernel, device, grid, *args, num_warps=4, num_stages=1, **constants):
+def run(kernel, device, grid, *args, num_warps=4, num_stages=1, maxnreg=None, **constants):
     """Stands in for `launch`."""
     for index in range(grid[0]):
         program = Program()

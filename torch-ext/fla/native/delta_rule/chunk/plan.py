@@ -116,6 +116,10 @@ def _heads(sizes: tuple[int, ...], per_channel: bool) -> Heads:
     return Heads(H, HV, K, V, max(64, 1 << (K - 1).bit_length()), cdiv(V, 64) * 64, per_channel)
 
 
+def _is_crowded(sequences: int, heads: Heads, hardware: Hardware) -> bool:
+    return sequences * heads.HV * (heads.VP // 64) > hardware.processors
+
+
 def make_plan(x: Inputs, options: Options, hardware: Hardware, backward: bool = False) -> Plan:
     (B, T, H, K), (_, _, HV, V) = x.q.shape, x.v.shape
     heads = _heads((H, HV, K, V), x.g.ndim == 4)
@@ -132,7 +136,7 @@ def make_plan(x: Inputs, options: Options, hardware: Hardware, backward: bool = 
     if x.cu_seqlens is not None:  # each sequence after the first may start one more of each
         sequences = x.cu_seqlens.shape[0] - 1
         slots, segments = chunks + sequences - 1, cdiv(chunks, span) + sequences - 1
-    crowded = may_split or sequences * HV * (heads.VP // 64) > hardware.processors
+    crowded = may_split or _is_crowded(sequences, heads, hardware)
     # Fusing pays only on a full GPU, and rounds differently. Without the time split, the batch may change no bit.
     fused = options.gluon and options.l2norm and not heads.per_channel and not options.return_intermediate_states
     return Plan(
