@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from harness.chart import chart
-from harness.files import replace_text
+from harness.files import replace_text, user_path
 from harness.results import load
 from harness.tables import tables
 
@@ -25,9 +25,11 @@ def between_markers(page: Path, text: str) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", nargs="*", type=Path, help="default: benchmarks/results/*.json; later files win")
-    parser.add_argument("--page", type=Path, default=ROOT / "docs" / "performance.md")
-    parser.add_argument("--chart", type=Path, default=ROOT / "docs" / "performance.svg")
+    parser.add_argument(
+        "results", nargs="*", type=user_path, help="default: benchmarks/results/*.json; later files win"
+    )
+    parser.add_argument("--page", type=user_path, default=ROOT / "docs" / "performance.md")
+    parser.add_argument("--chart", type=user_path, default=ROOT / "docs" / "performance.svg")
     args = parser.parse_args()
     try:
         shapes = load(args.results or sorted((ROOT / "benchmarks" / "results").glob("*.json")))

@@ -22,7 +22,7 @@ import suites
 import torch
 from harness import pins
 from harness.cases import Case, Request
-from harness.files import replace_text
+from harness.files import replace_text, user_path
 from harness.measure import copy_rate, measure, stay_on_one_core, wait
 from support.bundle import import_source_tree
 
@@ -44,7 +44,7 @@ def parse(ops: list[str]) -> argparse.Namespace:
     parser.add_argument("--only", nargs="+", metavar="NAME", help="only these contenders: ours, upstream or a peer")
     for size in SIZES:
         parser.add_argument("--" + size.replace("_", "-"), type=positive, metavar="N", help="for one shape of your own")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="write the results here, after every row")
+    parser.add_argument("--json", type=user_path, metavar="FILE", help="write the results here, after every row")
     parser.add_argument("--autotune", action="store_true", help="let upstream autotune: minutes for each shape")
     parser.add_argument("--warm", type=positive, metavar="N", help="only fill Triton's cache, in N processes")
     parser.add_argument("--list", action="store_true", help="print the rows' titles and stop")

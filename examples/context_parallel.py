@@ -39,7 +39,12 @@ def step(fla: Any, inputs: list[Tensor], d_o: Tensor, **where: Any) -> list[Tens
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("build", nargs="?", type=Path, default=Path(__file__).resolve().parents[1] / "build")
+    parser.add_argument(
+        "build",
+        nargs="?",
+        type=lambda text: Path(text).expanduser(),
+        default=Path(__file__).resolve().parents[1] / "build",
+    )
     parser.add_argument("--layout", choices=["contiguous", "zigzag"], default="contiguous")
     args = parser.parse_args()
     if not any(args.build.glob("torch-*")):

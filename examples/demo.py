@@ -108,7 +108,12 @@ def timed(call: Callable[[], Any]) -> tuple[Any, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("build", nargs="?", type=Path, default=Path(__file__).resolve().parents[1] / "build")
+    parser.add_argument(
+        "build",
+        nargs="?",
+        type=lambda text: Path(text).expanduser(),
+        default=Path(__file__).resolve().parents[1] / "build",
+    )
     build = parser.parse_args().build
     if not any(build.glob("torch-*")):
         sys.exit(f"error: {build} holds no build; `make build` makes one")

@@ -12,8 +12,8 @@ import transformers
 
 
 def load_bundle(source: str) -> Any:
-    if Path(source).is_dir():
-        return kernels.get_local_kernel(Path(source))
+    if Path(source).expanduser().is_dir():
+        return kernels.get_local_kernel(Path(source).expanduser())
     if source.count("/") != 1 or source.startswith((".", "/")):
         sys.exit(f"error: {source} is neither a folder nor a Hub repo (org/name); scripts/build.py makes a build")
     return kernels.get_kernel(source, version=1, trust_remote_code=True)

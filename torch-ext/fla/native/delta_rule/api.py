@@ -59,8 +59,8 @@ def chunk_gated_delta_rule(
         cp_context: from `build_cp_context`. The tensors then hold this rank's tokens.
         return_intermediate_states: also return the state before every `chunk_size` tokens of each sequence. With
             `cu_seqlens` their number is read from `cu_seqlens_cpu` or the device; `use_graph` pads it instead.
-        time_split: let a long sequence with few heads be divided along time. The result is as accurate, but its last
-            bits then depend on the batch; False makes them depend on the sequence alone.
+        time_split: let the batch's shape choose the kernels, and divide a long sequence with few heads along time. The
+            result is as accurate, but its last bits then depend on the batch; with False, on the sequence alone.
         backend: "auto", "gluon", "triton", "upstream" or "torch".
         chunk_indices, disable_recompute: accepted for flash-linear-attention's callers, and not needed.
 
