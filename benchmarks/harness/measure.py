@@ -52,6 +52,7 @@ def copy_rate(device: torch.device) -> float:
 
 
 def _peak_mb(run: Callable[[], Any]) -> float:
+    time.sleep(0.02)  # autograd's thread may still hold the last call's gradients
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     run()

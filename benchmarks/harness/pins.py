@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import torch
+
 PINS: dict[str, dict[str, dict[str, int]]] = json.loads(
     (Path(__file__).parents[1] / "upstream_pins.json").read_text(encoding="utf-8")
 )
@@ -25,9 +27,18 @@ def select(shape: str) -> None:
         _tuned.pop().cache.clear()
 
 
+def _fits(tuner: Any, config: Any, kwargs: dict[str, Any]) -> bool:
+    """A pin can ask for too much shared memory at another head size."""
+    if not torch.cuda.is_available() or torch.version.hip:
+        return True
+    compiled = tuner.fn.run(*tuner.nargs.values(), **{**kwargs, **config.all_kwargs(), "warmup": True})
+    card: Any = torch.cuda.get_device_properties()
+    return bool(compiled.metadata.shared <= card.shared_memory_per_block_optin)
+
+
 @contextmanager
 def pinned() -> Iterator[None]:
-    """Each kernel takes, of the configurations that it allows for a call, the one nearest to its pin."""
+    """Each kernel takes, of the configurations that it allows for a call and that fit, the one nearest to its pin."""
     from triton.runtime.autotuner import Autotuner
 
     allowed = Autotuner.prune_configs
@@ -37,7 +48,8 @@ def pinned() -> Iterator[None]:
         pin = next((pins[name] for pins in (_active, *PINS.values()) if name in pins), {"num_warps": 4})
         _tuned.append(tuner)
         tuner.cache_results = False  # a pinned choice must not pass for a tuned one later
-        return [max(allowed(tuner, kwargs), key=lambda config: len(config.all_kwargs().items() & pin.items()))]
+        configs = sorted(allowed(tuner, kwargs), key=lambda config: -len(config.all_kwargs().items() & pin.items()))
+        return [next((config for config in configs if _fits(tuner, config, kwargs)), configs[0])]
 
     with mock.patch.multiple(Autotuner, prune_configs=nearest, _bench=lambda *args, **kwargs: [0.0]):
         yield

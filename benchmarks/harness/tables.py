@@ -23,7 +23,8 @@ def _time(row: Row, name: str, scale: float) -> str:
         return ""
     if "failed" in result:
         return "failed"
-    return _number(result["ms"] * scale) + ("" if result["right"] else " (wrong)")
+    error = "" if result["error"] is None else f" by {result['error']:.1e}"
+    return _number(result["ms"] * scale) + ("" if result["right"] else f" (wrong{error})")
 
 
 def _peer(shape: Shape, name: str, scale: float) -> str:

@@ -73,7 +73,7 @@ def test_the_report_shows_the_worse_regime_losses_and_failures(files):
     assert text.startswith("# Title\r\n") and text.endswith("end -->\r\nEnd\r\n") and "stale" not in text
     assert "| won | 2.00 | 4.00 | 2.00× | **0.800** (short), 3.00 (long) | 0.500 | 4.0e-03 |\r\n" in text
     assert "| lost &lt;b&gt;\\| | 2.00 | 1.00 | 0.50× **slower** | failed |" in text
-    assert "| spoilt | 60.0 (wrong) | 1.00 |  |" in text
+    assert "| spoilt | 60.0 (wrong by 4.0e-03) | 1.00 |  |" in text
     assert {"2.00× ours", "1.33× Peer", "0.50× ours", "lost <b>|"} <= set(ElementTree.parse(chart).getroot().itertext())
 
 

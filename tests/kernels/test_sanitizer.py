@@ -64,7 +64,10 @@ CHUNKED = "cut clear summarise chain scan gradients"
 SCENARIOS = {
     "gdn": (lambda: portable("gdn"), f"{CHUNKED} prepare_gdn prepare_gdn_in_a_warp"),
     "kda": (lambda: portable("kda"), f"{CHUNKED} prepare_kda fill_levels"),
-    "hopper": (hopper, "cut clear scan gdn_scan_sm90 gdn_gradients_sm90 prepare_kda_sm90 kda_gradients_sm90"),
+    "hopper": (
+        hopper,
+        "cut clear summarise chain scan gdn_scan_sm90 gdn_gradients_sm90 prepare_kda_sm90 kda_gradients_sm90",
+    ),
     "decoding": (decoding, "decode_kernel attend attend_sm90 combine"),
     "layers": (
         layers,

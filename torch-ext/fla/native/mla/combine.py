@@ -15,24 +15,37 @@ from .schedule import FIRST_PROGRAM, FIRST_ROW, FIRST_SLOT, NO_PEAK, PIECES, RAN
 
 
 @triton.jit
+def _discard(p_line, mask):
+    """Drops lines of 128 bytes from an NVIDIA card's L2, which would otherwise write them to memory for nothing."""
+    ASSEMBLY: tl.constexpr = "{ .reg .pred p; setp.ne.s64 p, $1, 0; @p discard.global.L2 [$1], 128; mov.b32 $0, 0; }"
+    tl.inline_asm_elementwise(ASSEMBLY, "=r,l", [tl.where(mask, p_line.to(tl.int64), 0)], tl.int32, False, 1)
+
+
+@triton.jit
 def _merge(results, slots, worker, workers, record, HEIGHT: tl.constexpr, TILE: tl.constexpr, STATIC: tl.constexpr):
     """For a task of at most HEIGHT pieces, in tiles of TILE numbers."""
     pieces, first_program, first_slot, first_row, rows = record
     WIDTH: tl.constexpr = min(TILE // HEIGHT, STATIC.latent_width)
     ACROSS: tl.constexpr = STATIC.latent_width // WIDTH
-    o_piece = tl.arange(0, HEIGHT)
+    DOWN: tl.constexpr = min(max(TILE // (2 * HEIGHT * WIDTH), 1), STATIC.rows)
+    o_piece = tl.arange(0, HEIGHT)[:, None]
     m_piece, slot = o_piece < pieces, slots + tl.where(o_piece == 0, first_slot, first_program + o_piece)
-    for unit in range(worker, rows * ACROSS, workers):
-        row, channel = unit // ACROSS, unit % ACROSS * WIDTH + tl.arange(0, WIDTH)
-        part = slot.to(tl.int64) * STATIC.rows + row
-        lse = tl.load(results.part_lse + part, m_piece, float("-inf"))
-        means = tl.load(results.parts + part[:, None] * STATIC.latent_width + channel[None, :], m_piece[:, None], 0.0)
-        peak = tl.maximum(tl.max(lse), NO_PEAK)
-        weight = tl.exp2(lse - peak)
-        mass = tl.sum(weight)
-        mean = tl.sum(means * weight[:, None], 0) / schedule.divisor(mass)
-        schedule.store_result(results, first_row + row, channel, mean, row < rows, STATIC)
-        schedule.store_lse(results, first_row + row, schedule.log_sum(peak, mass), unit % ACROSS == 0, STATIC)
+    for unit in range(worker, tl.cdiv(rows, DOWN) * ACROSS, workers):
+        row, first_channel = unit // ACROSS * DOWN + tl.arange(0, DOWN), unit % ACROSS * WIDTH
+        part, m_part = slot.to(tl.int64) * STATIC.rows + row[None, :], m_piece & (row < rows)[None, :]
+        p_part = (results.parts + part * STATIC.latent_width + first_channel)[:, :, None]
+        lse = tl.load(results.part_lse + part, m_part, float("-inf"))
+        means = tl.load(p_part + tl.arange(0, WIDTH)[None, None, :], m_part[:, :, None], 0.0)
+        peak = tl.maximum(tl.max(lse, 0), NO_PEAK)
+        weight = tl.exp2(lse - peak[None, :])
+        mass = tl.sum(weight, 0)
+        mean = tl.sum(means * weight[:, :, None], 0) / schedule.divisor(mass)[:, None]
+        channel, m_row = first_channel + tl.arange(0, WIDTH)[None, :], row < rows
+        schedule.store_result(results, first_row + row[:, None], channel, mean, m_row[:, None], STATIC)
+        schedule.store_lse(results, first_row + row, schedule.log_sum(peak, mass), m_row & (first_channel == 0), STATIC)
+        if STATIC.overlap and WIDTH >= 32:
+            tl.debug_barrier()
+            _discard(p_part + 32 * tl.arange(0, WIDTH // 32)[None, None, :], m_part[:, :, None])
 
 
 @triton.jit
