@@ -219,6 +219,6 @@ def test_the_model_notices_a_missing_wait(kind, op, omitted, monkeypatch):
 @pytest.mark.skipif(GPU, reason="tests the model")
 @pytest.mark.parametrize(("kind", "fused"), [("gdn", True)])
 def test_the_model_notices_a_missing_arrival(kind, op, monkeypatch):
-    monkeypatch.setattr(gluon_model.Barrier, "arrive", lambda _: None)
+    monkeypatch.setattr(gluon_model.Program, "arrive", lambda *_: None)
     with pytest.raises(AssertionError, match="deadlock"):
         op(**make(kind, 1, heads=(1, 1)))

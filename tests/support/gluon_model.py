@@ -7,6 +7,7 @@ and the copy engine, and takes it back: the compiler does not. It knows nothing 
 import collections
 import functools
 import itertools
+import re
 import types
 
 import torch
@@ -111,9 +112,6 @@ class Barrier:
             assert self.bytes is None, "two arrivals in one phase"
             self.bytes = count
 
-    def arrive(self):
-        self.phase ^= 1
-
     def wait(self, parity):
         self.turns.wait_until(lambda: self.phase != parity or self.bytes == sum(t.data.nbytes for t in self.targets))
         if self.phase == parity:
@@ -137,7 +135,7 @@ class Program:
     """One program's shared memory, and the operations on it."""
 
     def __init__(self):
-        self.buffers, self.turns = [], Turns()
+        self.buffers, self.turns, self.arrived = [], Turns(), set()
         self.products = collections.defaultdict(list)  # the operands of each partition's unfinished products
 
     def adopt(self, data):
@@ -202,19 +200,31 @@ class Program:
             operand.uses.add(("multiplying", self.turns.current))
         return results[0][0] if len(results) == 1 else [result for result, _ in results]
 
+    def arrive(self, name):
+        assert name not in self.arrived, "two arrivals at a named barrier"
+        self.barrier()
+        self.arrived.add(name)
+
+    def sync(self, name):
+        self.turns.wait_until(lambda: name in self.arrived)
+        self.arrived.remove(name)
+        self.barrier()
+
+    def assembly(self, asm, constraints, args, dtype, is_pure, pack):
+        """A named barrier, a comparison that masks, a cast, or a prefetch, whose result is unused."""
+        if named := re.match(r"barrier\.(arrive|sync) (\d+)", asm):
+            return getattr(self, named[1])(named[2])
+        if "set." in asm:
+            return torch.where(getattr(torch, asm.split("set.")[1][:2])(*args[1:]), args[0], 0)
+        return args[0].to(dtype)
+
     def warp_specialize(self, partitions, warps, registers):
         self.turns.run([functools.partial(torch.no_grad()(function), *args) for function, args in partitions])
 
     def exit(self):
+        assert not self.arrived
         races = {use for buffer in self.buffers for use, _ in buffer.uses} & {"loading", "storing", "multiplying"}
         assert not races, f"the program's end races with {races}"
-
-
-def _assembly(asm, constraints, args, dtype, is_pure, pack):
-    """A comparison that masks, a cast, or a prefetch, whose result is unused."""
-    if "set." in asm:
-        return torch.where(getattr(torch, asm.split("set.")[1][:2])(*args[1:]), args[0], 0)
-    return args[0].to(dtype)
 
 
 def _nothing(*args, **kwargs):
@@ -244,7 +254,7 @@ def _names(program, index, count):
         convert_layout=lambda x, layout, assert_trivial=False: x,
         debug_barrier=program.barrier,
         full=lambda shape, value, dtype, layout: tile(torch.full(shape, value, dtype=dtype)),
-        inline_asm_elementwise=_assembly,
+        inline_asm_elementwise=program.assembly,
         join=lambda a, b: torch.stack([a, b], -1),
         load=Pointer.load,
         num_programs=lambda axis: count,

@@ -48,4 +48,4 @@ class Static:
     rows: int
     keys: int
     stages: int
-    overlap: bool  # see `native/overlap.py`
+    overlap: bool  # NVIDIA from Hopper on: see `native/overlap.py`

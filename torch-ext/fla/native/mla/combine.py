@@ -8,6 +8,7 @@ much, whether one context was cut in a hundred or a hundred in two. The order of
 
 import triton
 import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents
 
 from ..overlap import follow_previous_kernel
 from . import schedule
@@ -53,6 +54,8 @@ def combine(results, STATIC: tl.constexpr, WORKERS: tl.constexpr, TILE: tl.const
     """Grid: (slots * WORKERS, lanes, kv_heads). MOST_PIECES is a power of two."""
     slots = schedule.first_slot(tl.num_programs(0) // WORKERS)
     p_record = results.records + (slots + tl.program_id(0) // WORKERS) * RECORD
+    if STATIC.overlap:  # all that came before the decode kernel has ended, and its results are this kernel's too
+        gdc_launch_dependents()
     follow_previous_kernel(STATIC.overlap)
     pieces, rank = tl.load(p_record + PIECES), tl.load(p_record + RANK)
     record = (

@@ -10,7 +10,13 @@ import torch
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
 
 from ....launch import launch
 from ...activations import write_strength
@@ -31,12 +37,24 @@ _TOKENS = gl.constexpr(gl.SliceLayout(0, _BY_TOKEN.value))
 _HALF_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [16, 2], [4, 1], [0, 1]))
 _KEY_STAGES = gl.constexpr(3)  # scanned, prepared and loading
 _VALUE_STAGES = gl.constexpr(2)
-_PREPARING_REGISTERS = gl.constexpr(152)
+_PREPARING_REGISTERS = gl.constexpr(152)  # of 168 for each thread; the scan's then have 176
+# The buffers in `prepared`, as in `workspace.py`.
+_INVERSE, _MIXER, _MINUS_K_SCALE, _Q_SCALE, _TAIL_SCALE, _DECAY = map(gl.constexpr, range(6))
+# Named barriers that hand `prepared` back and forth. Triton uses those up to 2.
+_WRITTEN, _FREE = gl.constexpr("8"), gl.constexpr("9")
 
 
 @gluon.jit
 def _later(at, chunks):
     return at[0], at[1] + 64 * chunks, at[2] - 64 * chunks
+
+
+@gluon.jit
+def _meet(HOW: gl.constexpr, BARRIER: gl.constexpr):
+    """All threads of one partition "arrive" and go on, and all of the other "sync" and wait for them."""
+    gl.inline_asm_elementwise(
+        "barrier." + HOW + " " + BARRIER + ", 384; mov.b32 $0, 0;", "=r,~{memory}", [], gl.int32, False, 1
+    )
 
 
 @gluon.jit
@@ -91,7 +109,6 @@ def _prepare(
     Scales,
     keys,
     prepared,
-    barriers,
     start,
     first_record,
     scale,
@@ -133,7 +150,7 @@ def _prepare(
         total = gl.sum(gl.where(o_token == 63, gate, 0.0), 0)
         scales = gl.exp2(gate) * k_norm, gl.exp2(gate) * q_norm * scale, gl.exp2(total - gate) * k_norm * beta
         if Scales is not None:
-            record, saved = first_record + chunk * HEADS.HV, scales + (beta, gate, k_norm, q_norm)
+            record, saved = first_record + chunk * HEADS.HV, scales + (beta, gate, k_norm, q_norm)  # a record's order
             gl.store(ws.decay_of(Scales, record, HEADS), gl.exp2(total))
             for n in gl.static_range(len(saved)):
                 gl.store(ws.vector(Scales, record, n, HEADS, o_token), saved[n])
@@ -143,14 +160,15 @@ def _prepare(
         inverse = square.substitute(start_inverse, steps)
         mixer = product(left(narrow(inverse, HALF=True), SQUARE), p, SQUARE, True)
 
-        mbarrier.wait(barriers.index(1), chunk & 1 ^ 1)
-        for n in gl.static_range(3):
-            prepared[2 + n].store(-scales[n] if n == 0 else scales[n])
-        prepared[5].store(gl.full([128], 0, gl.float32, gl.BlockedLayout([1], [32], [4], [0])) + gl.exp2(total))
-        prepared[0].store(narrow(inverse))
-        prepared[1].store(narrow(warpgroup_mma_wait(0, (mixer,)) * scale))
-        publish()
-        mbarrier.arrive(barriers.index(0))
+        _meet("sync", _FREE)
+        prepared[_MINUS_K_SCALE].store(-scales[0])
+        prepared[_Q_SCALE].store(scales[1])
+        prepared[_TAIL_SCALE].store(scales[2])
+        prepared[_DECAY].store(gl.full([128], 0, gl.float32, gl.BlockedLayout([1], [32], [4], [0])) + gl.exp2(total))
+        prepared[_INVERSE].store(narrow(inverse))
+        prepared[_MIXER].store(narrow(warpgroup_mma_wait(0, (mixer,)) * scale))
+        fence_async_shared()
+        _meet("arrive", _WRITTEN)
 
 
 @gluon.jit
@@ -189,7 +207,6 @@ def _scan(
     keys,
     values,
     prepared,
-    barriers,
     start,
     first_record,
     index,
@@ -209,6 +226,7 @@ def _scan(
         result = allocate(O)
     for chunk in tl.range(gl.cdiv(start[2], 64), disable_licm=True):
         record, stage = first_record + chunk * HEADS.HV, chunk % _VALUE_STAGES
+        _meet("arrive", _FREE)
         k = _wait_for_keys(keys, chunk)[1]
         s_low = left(narrow(s), _BY_TOKEN)
         if O is None:
@@ -219,26 +237,25 @@ def _scan(
             store_rows(States, record, state_tile)
         x = product(s_low, k.permute((1, 0)), _BY_TOKEN)
         mbarrier.wait(values[1].index(stage), chunk // _VALUE_STAGES & 1)
-        mbarrier.wait(barriers.index(0), chunk & 1)
+        _meet("sync", _WRITTEN)
         v = matrix(values[0].index(stage)).permute((1, 0)).load(_BY_TOKEN)
-        x = left(narrow(widen(v) + x * prepared[2].load(_TOKENS)[None, :]), _BY_TOKEN)
+        x = left(narrow(widen(v) + x * prepared[_MINUS_K_SCALE].load(_TOKENS)[None, :]), _BY_TOKEN)
         if O is None:
-            square.store_triangle(Inverses, record, prepared[0].load(square.whole_rows(8)))
-            square.store_triangle(Mixers, record, prepared[1].load(square.whole_rows(8)))
+            square.store_triangle(Inverses, record, prepared[_INVERSE].load(square.whole_rows(8)))
+            square.store_triangle(Mixers, record, prepared[_MIXER].load(square.whole_rows(8)))
         else:
             tma.store_wait(0)
             tl.debug_barrier()
             q = _wait_for_keys(keys, chunk)[0]  # a wait keeps ptxas from starting on o while x fills the registers
-            o = product(s_low, q.permute((1, 0)), _BY_TOKEN) * prepared[3].load(_TOKENS)[None, :]
-            matrix(result).permute((1, 0)).store(narrow(warpgroup_mma(x, prepared[1], o)))
-        z = product(x, prepared[0], _BY_TOKEN, True)
-        s *= prepared[5].load(gl.SliceLayout(1, _STATE))[:, None]
+            o = product(s_low, q.permute((1, 0)), _BY_TOKEN) * prepared[_Q_SCALE].load(_TOKENS)[None, :]
+            matrix(result).permute((1, 0)).store(narrow(warpgroup_mma(x, prepared[_MIXER], o)))
+        z = product(x, prepared[_INVERSE], _BY_TOKEN, True)
+        s *= prepared[_DECAY].load(gl.SliceLayout(1, _STATE))[:, None]
         z = warpgroup_mma_wait(0, (z,))
         if O is None:
             result.store(narrow(z))
-        s = warpgroup_mma(left(narrow(z * prepared[4].load(_TOKENS)[None, :]), _STATE), k, s)
+        s = warpgroup_mma(left(narrow(z * prepared[_TAIL_SCALE].load(_TOKENS)[None, :]), _STATE), k, s)
         publish()
-        mbarrier.arrive(barriers.index(1))
         if O is None:
             store_rows(Errors, record, result)
         else:
@@ -278,11 +295,11 @@ def gdn_scan_sm90(
     ACT: gl.constexpr,
     V_FIRST: gl.constexpr,
 ):
+    """`keys` and `values` are rings: tiles and their barriers, by stage. Start and End are as in `scan`."""
     index, hv = gl.program_id(0), gl.program_id(0) % HEADS.HV
     _, start, first_chunk, _ = find_segment(Segments, index // HEADS.HV, T, span)
     keys = allocate(Q, _KEY_STAGES), allocate(K, _KEY_STAGES), new_barriers(_KEY_STAGES)
     values = allocate(V, _VALUE_STAGES), new_barriers(_VALUE_STAGES)
-    # T^T, W^T, the scales of -k, of q and of the tail, and the chunk's decay
     prepared = (
         gl.allocate_shared_memory(gl.bfloat16, [64, 64], MATRIX),
         gl.allocate_shared_memory(gl.bfloat16, [64, 64], MATRIX),
@@ -291,7 +308,6 @@ def gdn_scan_sm90(
         _vector(),
         _vector(128),
     )
-    barriers = new_barriers(2)  # `prepared` has been written, and has been read
     publish()
     for chunk in gl.static_range(_KEY_STAGES):
         _start_keys(Q, K, keys, start, chunk, hv // (HEADS.HV // HEADS.H))
@@ -316,7 +332,6 @@ def gdn_scan_sm90(
                     keys,
                     values,
                     prepared,
-                    barriers,
                     start,
                     record,
                     index,
@@ -326,7 +341,7 @@ def gdn_scan_sm90(
                     V_FIRST,
                 ),
             ),
-            (_prepare, (G, ALog, DtBias, Beta, Scales, keys, prepared, barriers, start, record, scale, HEADS, ACT)),
+            (_prepare, (G, ALog, DtBias, Beta, Scales, keys, prepared, start, record, scale, HEADS, ACT)),
         ],
         [4],
         [_PREPARING_REGISTERS],
