@@ -94,8 +94,8 @@ class Plan(NamedTuple):
         return Tiling(BV, max(1, min(stages, most_stages)) if size == 2 else 1, BV // 16)
 
     def summary_tiling(self, token_tiles: int) -> Tiling:
-        lean = token_tiles == 1 and self.heads.BK == 128 and self.hardware.capability == 90
-        return self._replace(crowded=self.heads.BK == 128).scan_tiling(token_tiles, False, 4 if lean else 3)
+        wide = self.heads.BK == 128 and self.hardware.capability == 90  # Blackwell's tensor memory is too small
+        return self._replace(crowded=wide).scan_tiling(token_tiles, False, 4 if wide and token_tiles == 1 else 3)
 
     def gradient_blocks(self) -> tuple[int, int]:
         """How many value channels and key channels the gradients' products take at a time."""
