@@ -118,10 +118,12 @@ def run_pieces(
     begin, stop = _share(program, total, active), tl.minimum(_share(program + 1, total, active), total)
 
     # Skip the sequences that end by `begin`. `origin` is the first step of `sequence`.
-    sequence, origin = _passed(first_costs, begin)
-    block = BLOCK
+    sequence, origin, block = 0, 0, 0  # from any other start, Triton 3.9 loses the cache's alignment
     while (sequence == block) & (block < sequences):
-        more, steps_in_them = _passed(_costs(buffers, block + o_sequence, sizes, STATIC), begin - origin)
+        costs = first_costs
+        if block > 0:
+            costs = _costs(buffers, block + o_sequence, sizes, STATIC)
+        more, steps_in_them = _passed(costs, begin - origin)
         sequence, origin, block = sequence + more, origin + steps_in_them, block + BLOCK
 
     step = begin
