@@ -61,7 +61,7 @@ def test_several_programs_share_a_state_as_on_a_gpu(kind, v_first):
     """Left to itself, the interpreter gives a whole head to one program."""
     x = make(kind, 2, heads=(1, 2), sizes=(100, 40), state_v_first=v_first)
     options = Options(0.1, l2norm=True, state_v_first=v_first, output_final_state=True)
-    call = Call("test", Inputs(*map(x.get, Inputs._fields)), options, hardware_of("sm90"), recurrent=True)
+    call = Call("test", Inputs(*map(x.get, Inputs._fields)), options, hardware_of("sm80"), recurrent=True)
     decoder = Decoder(call)
     assert decoder.launch.programs > 2
     check(lambda **_: decoder(call.x), x)
