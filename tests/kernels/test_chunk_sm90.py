@@ -47,7 +47,7 @@ def make_call(kda=False, K=128, V=128, dtype=torch.bfloat16, hardware=HOPPER, re
     ],
 )
 def test_each_broken_condition_is_refused(change, reason):
-    assert routes.pick(make_call(), "auto") == "gluon"
+    assert routes.pick(make_call(), "gluon") == routes.pick(make_call(), "auto") == "gluon"
     assert routes.pick(make_call(**change), "auto") == "triton"
     with pytest.raises(ValueError, match=reason):
         routes.pick(make_call(**change), "gluon")

@@ -184,4 +184,4 @@ def test_auto_says_once_why_it_fell_back(caplog):
     with caplog.at_level(logging.INFO, "fla_bundle"):
         for _ in range(2):
             routes.pick(call_on(H100, V=333), "auto")
-    assert ["got 333" in record.message for record in caplog.records] == [True]
+    assert [record.message.count("got 333") for record in caplog.records] == [1]
