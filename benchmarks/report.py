@@ -5,8 +5,11 @@ import argparse
 import sys
 from pathlib import Path
 
+sys.path.append(str(Path(__file__).resolve().parents[1] / "scripts"))
+
+from bundler.files import user_path
 from harness.chart import chart
-from harness.files import replace_text, user_path
+from harness.files import replace_text
 from harness.results import load
 from harness.tables import tables
 

@@ -17,12 +17,14 @@ from types import ModuleType
 from typing import Any
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))  # for the source tree's loader and the references
+sys.path.append(str(Path(__file__).resolve().parents[1] / "scripts"))
 
 import suites
 import torch
+from bundler.files import user_path
 from harness import pins
 from harness.cases import Case, Request
-from harness.files import replace_text, user_path
+from harness.files import replace_text
 from harness.measure import copy_rate, measure, stay_on_one_core, wait
 from support.bundle import import_source_tree
 

@@ -1,12 +1,6 @@
 """Writing results."""
 
-import os
 from pathlib import Path
-
-
-def user_path(text: str) -> Path:
-    """A shell leaves the `~` of `--json=~/x` as it is."""
-    return Path(os.path.expanduser(text))
 
 
 def replace_text(path: Path, text: str) -> None:
