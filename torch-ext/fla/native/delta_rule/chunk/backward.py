@@ -66,5 +66,5 @@ def _like(gradient: Tensor | None, like: Tensor | None) -> Tensor | None:
 def state_gradient(x: Inputs, options: Options, hardware: Hardware, d_o: Tensor) -> Tensor:
     """[N, HV, K, V]: the gradient of each sequence's initial state, through its outputs alone."""
     call = prepare_summaries(x, options, hardware, backward=True)
-    totals = split.sequence_summaries(call, channels_last(d_o.to(call.plan.dtype)))
-    return totals.mT[:, :, : call.plan.heads.K, : call.plan.heads.V].contiguous()
+    totals = split.sequence_gradients(call, channels_last(d_o.to(call.plan.dtype)))
+    return totals[..., : call.plan.heads.K, : call.plan.heads.V].contiguous()

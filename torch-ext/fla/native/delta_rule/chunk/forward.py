@@ -62,5 +62,5 @@ def maps(x: Inputs, options: Options, hardware: Hardware) -> tuple[Tensor, Tenso
     """C [N, HV, K, V] and M [N, HV, K, K], such that each sequence takes the state S to C + M S."""
     call = prepare_summaries(x, options, hardware, backward=False)
     heads = call.plan.heads
-    totals = split.sequence_summaries(call).mT[:, :, : heads.K]
-    return totals[..., : heads.V].contiguous(), totals[..., heads.VP : heads.VP + heads.K].contiguous()
+    constant, matrix = split.sequence_maps(call)
+    return constant[..., : heads.K, : heads.V].contiguous(), matrix[..., : heads.K, : heads.K].contiguous()

@@ -137,8 +137,9 @@ def make_plan(x: Inputs, options: Options, hardware: Hardware, backward: bool = 
         sequences = x.cu_seqlens.shape[0] - 1
         slots, segments = chunks + sequences - 1, cdiv(chunks, span) + sequences - 1
     crowded = may_split or _is_crowded(sequences, heads, hardware)
+    fusable = options.gluon and options.l2norm and not heads.per_channel and not options.return_intermediate_states
     # Fusing pays only on a full GPU, and rounds differently. Without the time split, the batch may change no bit.
-    fused = options.gluon and options.l2norm and not heads.per_channel and not options.return_intermediate_states
+    fused = fusable and crowded and options.time_split and not may_split
     return Plan(
         heads,
         activations,
@@ -152,5 +153,5 @@ def make_plan(x: Inputs, options: Options, hardware: Hardware, backward: bool = 
         backward,
         crowded,
         options.gluon,
-        fused and crowded and options.time_split and not may_split,
+        fused,
     )

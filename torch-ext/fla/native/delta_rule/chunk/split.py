@@ -58,9 +58,8 @@ def chain(
         tl.store(state_tile(Starts, index, row, _ROWS, V_FIRST, HEADS)[0], s, m_state)
         count -= 1
     else:
-        s = (row + tl.arange(0, _ROWS)[:, None] == HEADS.VP + tl.arange(0, BK)[None, :]).to(
-            tl.float32
-        )  # rows of [0; I]
+        o_row = row + tl.arange(0, _ROWS)[:, None]
+        s = (o_row == HEADS.VP + tl.arange(0, BK)[None, :]).to(tl.float32)  # rows of [0; I]
     for step in tl.range(count, num_stages=STAGES):
         here = index + step * STEP
         m_high = ws.load_block(Maps, 2 * here * BK, 0, BK, BK, BK)
@@ -129,29 +128,40 @@ def reverse_starts(
     if _wanted(call, reverse=True):
         offsets = summaries.of_gradients(call, d_o)
         starts = call.empty_states(offsets.shape[0])
-        _chain(
-            call, offsets, summaries.empty_maps(call, 0) if maps is None else maps, d_final, starts, None, reverse=True
-        )
+        maps = summaries.empty_maps(call, 0) if maps is None else maps
+        _chain(call, offsets, maps, d_final, starts, None, reverse=True)
         if call.plan.split:
             return starts
     return d_final
 
 
-def sequence_summaries(call: Prepared, d_o: torch.Tensor | None = None) -> torch.Tensor:
-    """Each whole sequence's [C^T; M^T], or given `d_o` its D^T."""
-    plan, heads = call.plan, call.plan.heads
-    if d_o is None or plan.may_split:
-        offsets, maps = summaries.of_states(call, whole=True)
-    if d_o is not None:
-        offsets = summaries.of_gradients(call, d_o, whole=True)
-    if plan.may_split:
-        totals = empty(offsets, plan.sequences, heads.HV, heads.VP + heads.BK * (d_o is None), heads.BK)
-        _chain(call, offsets, maps, None, None, totals, reverse=d_o is not None)
-        if plan.split:
-            return totals
-    if d_o is not None:
-        return offsets
-    return torch.cat([offsets, maps.view(-1, heads.HV, 2, heads.BK, heads.BK).sum(2, dtype=torch.float32).mT], 2)
+def _totals(call: Prepared, offsets: torch.Tensor, maps: torch.Tensor, reverse: bool) -> torch.Tensor:
+    """Each sequence's [C^T; M^T], or in reverse its D^T. For a call too short to split, this only compiles."""
+    heads = call.plan.heads
+    totals = empty(offsets, call.plan.sequences, heads.HV, heads.VP + (0 if reverse else heads.BK), heads.BK)
+    _chain(call, offsets, maps, None, None, totals, reverse)
+    return totals
+
+
+def sequence_maps(call: Prepared) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each whole sequence's C and M, padded as the kernels hold them."""
+    heads = call.plan.heads
+    offsets, maps = summaries.of_states(call, whole=True)
+    if call.plan.may_split:
+        totals = _totals(call, offsets, maps, reverse=False).mT
+        if call.plan.split:
+            return totals[..., : heads.VP], totals[..., heads.VP :]
+    return offsets.mT, maps.view(-1, heads.HV, 2, heads.BK, heads.BK).sum(2, dtype=torch.float32)
+
+
+def sequence_gradients(call: Prepared, d_o: torch.Tensor) -> torch.Tensor:
+    """Each whole sequence's D, padded likewise."""
+    offsets = summaries.of_gradients(call, d_o, whole=True)
+    if call.plan.may_split:
+        totals = _totals(call, offsets, summaries.of_states(call, whole=True)[1], reverse=True)
+        if call.plan.split:
+            return totals.mT
+    return offsets.mT
 
 
 _compiled: set[tuple[object, ...]] = set()

@@ -61,6 +61,12 @@ def tiled(x: torch.Tensor, width: int, tma: bool, packed: bool) -> Any:
 
 
 @triton.jit
+def later(at, chunks):
+    """The place of a chunk further on in the same sequence."""
+    return at[0], at[1] + 64 * chunks, at[2] - 64 * chunks
+
+
+@triton.jit
 def first_row(X, at, head):
     """The address of a head's first token in the chunk. `X[3]` is the distance to the next token's."""
     batch, first, _ = at
@@ -101,11 +107,17 @@ def store_tile(X, at, head, column, SIZE: tl.constexpr, tile):
 
 
 @triton.jit
+def load_raw_scalars(X, at, head, o_token):
+    """Not cast, which would wait for the load."""
+    return tl.load(first_row(X, at, head) + o_token * X[3], o_token < at[2], 0.0)
+
+
+@triton.jit
 def load_scalars(X, at, head, o_token=None):
     """[64] in float32, from a [B, T, heads] tensor. A Gluon kernel gives the tokens' indices, in its layout."""
     if o_token is None:
         o_token = tl.arange(0, 64)
-    return tl.load(first_row(X, at, head) + o_token * X[3], o_token < at[2], 0.0).to(tl.float32)
+    return load_raw_scalars(X, at, head, o_token).to(tl.float32)
 
 
 @triton.jit

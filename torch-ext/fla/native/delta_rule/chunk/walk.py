@@ -10,7 +10,7 @@ import triton.language as tl
 
 from . import workspace as ws
 from .steps import dot
-from .tokens import load_tile, store_tile
+from .tokens import later, load_tile, store_tile
 
 
 @triton.jit
@@ -68,7 +68,7 @@ def walk_forward(
     BV: tl.constexpr = s.shape[0]
     DTYPE: tl.constexpr = Mixers.dtype.element_ty
     for chunk in tl.range(chunks, num_stages=STAGES):
-        at, record = (start[0], start[1] + 64 * chunk, start[2] - 64 * chunk), (first_chunk + chunk) * HEADS.HV + hv
+        at, record = later(start, chunk), (first_chunk + chunk) * HEADS.HV + hv
         decay = ws.load_decay(Scales, record, HEADS)
         k = _reader(K, Tiles, at, hv, record, ws.READ_KEYS, HEADS)
         v = load_tile(V, at, hv, row, HEADS.V, BV)
@@ -118,7 +118,7 @@ def walk_backward(
     DTYPE: tl.constexpr = Mixers.dtype.element_ty
     for step in tl.range(chunks, num_stages=STAGES):
         chunk = chunks - 1 - step
-        at, record = (start[0], start[1] + 64 * chunk, start[2] - 64 * chunk), (first_chunk + chunk) * HEADS.HV + hv
+        at, record = later(start, chunk), (first_chunk + chunk) * HEADS.HV + hv
         decay = ws.load_decay(Scales, record, HEADS)
         k = _reader(K, Tiles, at, hv, record, ws.READ_KEYS, HEADS)
         q = _reader(Q, Tiles, at, hv, record, ws.READ_QUERIES, HEADS)
@@ -153,7 +153,7 @@ def walk_map(m, segment, K, V, Writers, Scales, Tiles, HEADS: tl.constexpr, STAG
     c = tl.zeros((BV, BV), tl.float32)
     for step in tl.range(chunks, num_stages=STAGES):
         chunk = chunks - 1 - step
-        at, record = (start[0], start[1] + 64 * chunk, start[2] - 64 * chunk), (first_chunk + chunk) * HEADS.HV + hv
+        at, record = later(start, chunk), (first_chunk + chunk) * HEADS.HV + hv
         decay = ws.load_decay(Scales, record, HEADS)
         k = _reader(K, Tiles, at, hv, record, ws.READ_KEYS, HEADS)
         v = load_tile(V, at, hv, column, HEADS.V, BV)

@@ -24,7 +24,7 @@ from .. import workspace as ws
 from ..pieces import find_segment
 from ..scan import Prepared
 from ..steps import activate_gate, gate_parameters, inverse_norm
-from ..tokens import first_row, strided
+from ..tokens import later, load_raw_scalars, strided
 from ..walk import state_entries
 from . import square
 from .copies import TILE_BYTES, allocate, chunks_of, load_chunk, matrix, new_barriers, rows_of, store_chunk, store_rows
@@ -42,11 +42,6 @@ _PREPARING_REGISTERS = gl.constexpr(152)  # of 168 for each thread; the scan's t
 _INVERSE, _MIXER, _MINUS_K_SCALE, _Q_SCALE, _TAIL_SCALE, _DECAY = map(gl.constexpr, range(6))
 # Named barriers that hand `prepared` back and forth. Triton uses those up to 2.
 _WRITTEN, _FREE = gl.constexpr("8"), gl.constexpr("9")
-
-
-@gluon.jit
-def _later(at, chunks):
-    return at[0], at[1] + 64 * chunks, at[2] - 64 * chunks
 
 
 @gluon.jit
@@ -94,13 +89,6 @@ def _invert_tiles(a):
 
 
 @gluon.jit
-def _raw_scalars(X, at, hv):
-    """Not cast, which would wait for the load."""
-    o_token = gl.arange(0, 64, in_every_warp(4))
-    return gl.load(first_row(X, at, hv) + o_token * X[3], o_token < at[2], 0.0)
-
-
-@gluon.jit
 def _prepare(
     G,
     ALog,
@@ -119,11 +107,11 @@ def _prepare(
     hv, o_token, writer = first_record % HEADS.HV, gl.arange(0, 64, EACH), gl.arange(0, 64, ROWS)
     rate, bias = gate_parameters(ALog, DtBias, hv, 0, HEADS)
     gates, betas, k_norms, q_norms = _vector(), _vector(), _vector(), _vector()
-    raw_gate, raw_beta = _raw_scalars(G, start, hv), _raw_scalars(Beta, start, hv)
+    raw_gate, raw_beta = load_raw_scalars(G, start, hv, o_token), load_raw_scalars(Beta, start, hv, o_token)
     for chunk in tl.range(gl.cdiv(start[2], 64), disable_licm=True):
         q, k = _wait_for_keys(keys, chunk)
         kk, kq = product(k, k.permute((1, 0)), SQUARE, True), product(k, q.permute((1, 0)), SQUARE, True)
-        real = o_token < _later(start, chunk)[2]
+        real = o_token < later(start, chunk)[2]
         gate = running_sum(activate_gate((raw_gate.to(gl.float32), rate, bias, real), ACT))
         beta = gl.where(real, write_strength(raw_beta.to(gl.float32), ACT.beta_sigmoid), 0.0)
         k_norm, q_norm = _inverse_norms(k, ACT), _inverse_norms(q, ACT)
@@ -137,10 +125,8 @@ def _prepare(
         kk, kq = warpgroup_mma_wait(0, (kk, kq))
         a = narrow(kk * decay * -k_norms.load(COLUMNS)[None, :], HALF=True)
         p = keep(narrow(kq * decay * q_norms.load(COLUMNS)[None, :], HALF=True), "ge", writer)
-        raw_gate, raw_beta = (
-            _raw_scalars(G, _later(start, chunk + 1), hv),
-            _raw_scalars(Beta, _later(start, chunk + 1), hv),
-        )
+        ahead = later(start, chunk + 1)
+        raw_gate, raw_beta = load_raw_scalars(G, ahead, hv, o_token), load_raw_scalars(Beta, ahead, hv, o_token)
 
         diagonal = square.on_the_diagonal(_invert_tiles(square.diagonal_tiles(a)))
         held, p = hold(diagonal), hold(p)
@@ -173,7 +159,7 @@ def _prepare(
 
 @gluon.jit
 def _start_keys(Q, K, keys, start, chunk, h):
-    at, stage = _later(start, chunk), chunk % _KEY_STAGES
+    at, stage = later(start, chunk), chunk % _KEY_STAGES
     mbarrier.expect(keys[2].index(stage), 2 * TILE_BYTES, pred=at[2] > 0)
     load_chunk(Q, at, h, keys[2].index(stage), keys[0].index(stage))
     load_chunk(K, at, h, keys[2].index(stage), keys[1].index(stage))
@@ -181,7 +167,7 @@ def _start_keys(Q, K, keys, start, chunk, h):
 
 @gluon.jit
 def _start_values(V, values, start, chunk, hv):
-    at, stage = _later(start, chunk), chunk % _VALUE_STAGES
+    at, stage = later(start, chunk), chunk % _VALUE_STAGES
     mbarrier.expect(values[1].index(stage), TILE_BYTES, pred=at[2] > 0)
     load_chunk(V, at, hv, values[1].index(stage), values[0].index(stage))
 
@@ -259,7 +245,7 @@ def _scan(
         if O is None:
             store_rows(Errors, record, result)
         else:
-            store_chunk(O, _later(start, chunk), hv, result)
+            store_chunk(O, later(start, chunk), hv, result)
         _start_keys(Q, K, keys, start, chunk + _KEY_STAGES, hv // (HEADS.HV // HEADS.H))
         _start_values(V, values, start, chunk + _VALUE_STAGES, hv)
     if has_end != 0:
