@@ -15,6 +15,7 @@ from harness import pins
 from harness.cases import Case, Request, Trial
 from harness.delta_rule import REGIMES, Forward, Shape, installed_peers, make_inputs, worst_error
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 OPS = {
     "gdn-forward": "GDN forward",
@@ -59,19 +60,29 @@ def _step(forward: Forward, inputs: list[Tensor], d_o: Tensor | None) -> Any:
     return step
 
 
-def _reference(shape: Shape, inputs: list[Tensor], d_o: Tensor | None) -> list[Tensor]:
-    """The torch route in float32, which shares no arithmetic with the kernels, on as many heads at once as fit."""
-    device, pieces = inputs[0].device, 1
+def _in_spans(shape: Shape, span: int, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+    """The torch route, of which autograd keeps only `span` tokens at a time."""
+    forward, outputs, finals = _op(fla_bundle, shape, None, backend="torch"), [], []
+    for sequence in zip(*(tensor.split(shape.packed or shape.length, 1) for tensor in inputs), strict=True):
+        state: Any = None
+        for part in zip(*(tensor.split(span, 1) for tensor in sequence), strict=True):
+            o, state = checkpoint(forward, *part, initial_state=state, use_reentrant=False)
+            outputs.append(o)
+        finals.append(state)
+    return torch.cat(outputs, 1), torch.cat(finals)
+
+
+def _reference(shape: Shape, inputs: list[Tensor], d_o: Tensor | None) -> Any:
+    """The torch route in float32, which shares no arithmetic with the kernels."""
+    device = inputs[0].device
+    forward = _op(fla_bundle, shape, shape.cu_seqlens(device), backend="torch")
     if d_o is not None and device.type == "cuda":
         torch.cuda.empty_cache()
-        saved = inputs[2].numel() * (400 if shape.kda else 100)  # roughly the bytes that autograd keeps
-        enough = 2 * saved / torch.cuda.mem_get_info()[0]
-        pieces = next((n for n in range(1, shape.heads) if shape.heads % n == 0 and n >= enough), shape.heads)
-    forward, results = _op(fla_bundle, shape, shape.cu_seqlens(device), backend="torch"), []
-    for n in range(pieces):
-        heads = [tensor.chunk(pieces, 2)[n].float() for tensor in inputs]
-        results.append(_step(forward, heads, None if d_o is None else d_o.chunk(pieces, 2)[n].float())())
-    return [torch.cat(parts, 1 if index == 1 else 2) for index, parts in enumerate(zip(*results, strict=True))]
+        saved = inputs[2][:, 0].numel() * (400 if shape.kda else 100)  # roughly the bytes kept for each token
+        fitting = torch.cuda.mem_get_info()[0] // saved
+        if 2 * shape.length > fitting:
+            forward = functools.partial(_in_spans, shape, max(1, fitting // 8))
+    return _step(forward, [tensor.float() for tensor in inputs], None if d_o is None else d_o.float())()
 
 
 class _FromPeer(tuple):  # type: ignore[type-arg]

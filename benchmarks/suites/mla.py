@@ -86,8 +86,8 @@ def flash_mla() -> Callable[..., Tensor]:
 def takes_gluon(shape: Shape, page_size: int, device: torch.device) -> bool:
     """Whether "auto" passes over the Triton route, which is then timed beside it."""
     hardware = describe(device)
-    has_gluon = hardware.arch == "sm90" or (hardware.arch == "gfx950" and shape.heads <= 16 and page_size == 1)
-    return has_gluon and not shape.fp8 and not gluon_unsupported(hardware)
+    on_gfx950 = hardware.arch == "gfx950" and shape.heads <= 16 and page_size == 1 and not shape.fp8
+    return (hardware.arch == "sm90" or on_gfx950) and not gluon_unsupported(hardware)
 
 
 def setup(shape: Shape, page_size: int, device: torch.device, in_turns: bool) -> Trial:

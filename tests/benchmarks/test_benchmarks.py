@@ -1,5 +1,6 @@
 """The benchmark checks what it times, and its report shows losses and failures as plainly as wins."""
 
+import functools
 import json
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from xml.etree import ElementTree
 import pytest
 import torch
 from harness.cases import Request, Trial
+from harness.delta_rule import Shape, make_inputs
 from harness.measure import measure
 from suites import chunk
 from support.bundle import ROOT
@@ -41,6 +43,15 @@ def test_an_error_in_any_output_or_gradient_is_caught(spoilt, factor, monkeypatc
     assert trial.error(result) < trial.tolerance
     result[spoilt] = result[spoilt] * factor
     assert not measure(Trial({"bad": lambda: result}, trial.error), "bad", "call", CPU)["right"]
+
+
+@pytest.mark.parametrize("packed", [(), (2, 9, 1)])
+def test_the_reference_is_the_same_in_spans(packed):
+    shape = Shape(True, 1 if packed else 2, 12, 1, 2, 8, 8, packed)
+    inputs = list(make_inputs(shape, 0.1, CPU).values())
+    d_o = torch.randn_like(inputs[2])
+    in_spans = chunk._step(functools.partial(chunk._in_spans, shape, 5), inputs, d_o)()
+    torch.testing.assert_close(in_spans, chunk._reference(shape, inputs, d_o), atol=1e-5, rtol=1e-5)
 
 
 def row(shape, regime, **times):

@@ -90,17 +90,17 @@ def test_long_contexts(backend, length, heads, monkeypatch):
     check(backend, inputs_for(backend, Case((length,), queries=1 if heads == 16 else 2, heads=heads, **NARROW)))
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-def test_other_dtypes(backend, dtype):
+@pytest.mark.parametrize(("dtype", "heads"), [(torch.float16, 16), (torch.float16, 64), (torch.float32, 16)])
+def test_other_dtypes(backend, dtype, heads):
     if dtype == torch.float32:
         skip_if_gluon(backend, "sm90")
-    check(backend, inputs_for(backend, Case((70, 700), **NARROW), dtype))
+    check(backend, inputs_for(backend, Case((70, 700), heads=heads, **NARROW), dtype))
 
 
 @pytest.mark.parametrize("fp8_query", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2])
 def test_fp8_with_descales(backend, dtype, fp8_query):
-    skip_if_gluon(backend, "sm90", "gfx950")
+    skip_if_gluon(backend, "gfx950")
     inputs = inputs_for(backend, Case((70, 700), queries=(2, 1), page_size=16, **NARROW))
     inputs["kv_buffer"], inputs["kv_descale"] = (
         (inputs["kv_buffer"] * 20).to(dtype),
@@ -117,11 +117,33 @@ def test_fp8_with_descales(backend, dtype, fp8_query):
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e4m3fnuz])
 def test_every_fp8_value_is_read_exactly(backend, dtype):
-    skip_if_gluon(backend, "sm90", "gfx950")
-    inputs = inputs_for(backend, Case((1,), latent=256, rope=0))
-    values = torch.arange(256, dtype=torch.uint8, device=DEVICE).view(dtype).float().nan_to_num()
+    skip_if_gluon(backend, "gfx950")
+    inputs = inputs_for(backend, Case((1,)))
+    values = torch.arange(576, device=DEVICE).to(torch.uint8).view(dtype).float().nan_to_num()
     out = mla_decode_fwd(**inputs | {"kv_buffer": values.to(dtype).expand(3, 1, 1, -1)}, backend=backend)
-    assert torch.equal(out.float(), values.expand_as(out))
+    assert torch.equal(out.float(), values[:512].expand_as(out))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("size", [1e-25, 1e25])
+def test_an_fp8_cache_leaves_the_query_its_range(backend, size):
+    skip_if_gluon(backend, "gfx950")
+    inputs = inputs_for(backend, Case((70, 700)))
+    inputs["q"][:, 1] = 0
+    inputs["q"][:, 2] *= 1e-9
+    scaled = {"q": inputs["q"] * size, "softmax_scale": inputs["softmax_scale"] / size}
+    check(backend, inputs | scaled | {"kv_buffer": inputs["kv_buffer"].to(torch.float8_e4m3fn)})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "cache"), [(torch.float16, torch.float16), (torch.bfloat16, torch.float8_e4m3fn)])
+def test_many_small_weights_are_not_lost(backend, dtype, cache):
+    """Key 0 has no value and takes nearly all the weight. Each other one gets e⁻¹⁸, which is 0 in float16."""
+    inputs = inputs_for(backend, Case((50_000,), splits=1), dtype)
+    inputs["q"].zero_()[..., -1] = 18
+    inputs["kv_buffer"].zero_()[..., :512] = 64
+    inputs["kv_buffer"][inputs["block_tables"][0, 0]] = torch.eye(576, dtype=dtype, device=DEVICE)[-1]
+    check(backend, inputs | {"kv_buffer": inputs["kv_buffer"].to(cache), "softmax_scale": 1.0})
 
 
 def test_descales_without_fp8(backend):
@@ -228,10 +250,20 @@ def random_case(seed):
 
 @pytest.mark.parametrize("seed", range(250 if ON_GPU else 4))
 def test_random_calls_are_right_and_repeat(backend, seed):
-    inputs = inputs_for(backend, random_case(seed))
+    fp8 = seed % 4 == 3
+    inputs = inputs_for(backend, random_case(seed), torch.bfloat16 if fp8 else None)
+    if fp8:
+        inputs["kv_buffer"] = inputs["kv_buffer"].to(torch.float8_e4m3fn)
     out, lse = check(backend, inputs)
     again = mla_decode_fwd(**inputs | {"out": None}, return_lse=True, backend=backend)
     assert torch.equal(out, again[0]) and torch.equal(lse, again[1])
+
+
+def test_repeated_calls_follow_their_own_tensors(backend):
+    for seed in range(4):
+        inputs = inputs_for(backend, Case((70, 130), seed=seed, **NARROW))
+        assert check(backend, inputs)[0] is inputs["out"]
+        check(backend, inputs | {"out": None})
 
 
 def test_compiles_as_one_graph(backend):

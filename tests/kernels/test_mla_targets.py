@@ -49,11 +49,12 @@ def test_gfx950_uses_mfma_and_does_not_spill(newest):
 
 @BOTH_TRITONS
 def test_sm90_uses_wgmma(newest):
-    *gluon, portable = compiled(
-        "sm90", [*[("gluon", f"{n} heads") for n in (16, 32, 128)], ("triton", "32 heads")], newest
-    )
+    requests = [("gluon", shape) for shape in ("16 heads", "32 heads", "fp8", "128 heads")]
+    *gluon, portable = compiled("sm90", [*requests, ("triton", "32 heads")], newest)
+    assert [kernel.name for kernel in gluon] == ["attend_sm90"] * 3 + ["attend_sm90_wide"]
     for kernel in gluon:
-        assert kernel.name == "attend_sm90" and "wgmma" in kernel.assembly and "cp.async" in kernel.assembly
+        assert "wgmma" in kernel.assembly and "cp.async" in kernel.assembly and kernel.spilled <= 128
+    assert 2 * (gluon[2].shared + 1024) <= 228 * 1024, "two FP8 programs must fit on a processor"
     assert gluon[0].spilled == gluon[1].spilled == 0
     assert "cp.async" in portable.assembly
 

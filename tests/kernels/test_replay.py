@@ -12,8 +12,7 @@ from fla_bundle.native.delta_rule.call import Inputs, Options
 from fla_bundle.native.delta_rule.chunk import backward, forward, plan, split
 from fla_bundle.native.driver_call import driver_call
 from fla_bundle.native.hardware import Hardware, describe
-from fla_bundle.native.mla import launcher
-from fla_bundle.native.mla.call import Call
+from fla_bundle.native.mla import api as mla
 from support import delta_rule as cases
 from support.delta_rule import CHUNK, FUSED, assert_same_bits, both_kinds, check, make, on, results
 
@@ -37,7 +36,7 @@ def test_a_replay_follows_new_values_and_repeats_the_bits(kind, monkeypatch):
 
 @pytest.fixture
 def started(monkeypatch):
-    """What the driver would be given, on CPU tensors. Each address stands as the order of its first appearance."""
+    """What the driver would be given, on CPU tensors. An address stands as its tensor's number and an offset."""
     calls, allocated = [], []
 
     def compiled_kernel(kernel, *args, **constants):
@@ -58,9 +57,12 @@ def started(monkeypatch):
                 return type(arg), {**vars(arg), "base": plain(arg.base)}
             if torch.is_tensor(arg):
                 return plain(arg.data_ptr()), arg.dtype, arg.shape
-            return ("address", addresses.setdefault(arg, len(addresses))) if arg in known else arg
+            for start, size in known if type(arg) is int else ():
+                if 0 <= arg - start < size:
+                    return "address", addresses.setdefault(start, len(addresses)), arg - start
+            return arg
 
-        known = {tensor.data_ptr() for tensor in allocated} - {0}
+        known = {(tensor.data_ptr(), tensor.nbytes) for tensor in allocated}
         return plain(calls), plain(returned)
 
     for owner, name in (torch, "empty"), (torch, "zeros"), (torch.Tensor, "new_empty"), (torch.Tensor, "new_zeros"):
@@ -113,15 +115,44 @@ def test_the_driver_gets_the_same_chunked_launches(started, kda, packed, gluon):
     assert replays() == 2
 
 
+def mla_arguments(cache):
+    cu_seqlens, lengths, table = (empty(*shape, dtype=torch.int32) for shape in [(3,), (2,), (2, 4)])
+    return empty(2, 16, 576), cache, None, cu_seqlens, lengths, 9, table, 0.1
+
+
+MLA_CACHES = {
+    "one tensor": lambda: empty(9, 64, 1, 576),
+    "two tensors": lambda: (empty(9, 64, 1, 512), empty(9, 64, 1, 64)),
+    "as bytes": lambda: empty(9, 64, 1, 576, dtype=torch.float8_e4m3fnuz),
+}
+
+
+@pytest.mark.parametrize("cache", MLA_CACHES)
 @pytest.mark.parametrize("route", ["triton", "gluon"])
-def test_the_driver_gets_the_same_mla_launches(started, route):
+def test_the_driver_gets_the_same_mla_launches(started, route, cache, monkeypatch):
+    monkeypatch.setattr(mla, "describe", lambda _: HOPPER)
+
+    @torch.inference_mode()
     def step():
-        cache = empty(9, 64, 1, 512), empty(9, 64, 1, 64)
-        indices = (empty(*shape, dtype=torch.int32) for shape in [(3,), (2,), (2, 4)])
-        outputs = empty(2, 16, 512), empty(2, 16, dtype=torch.float32)
-        launcher.decode(route, Call(empty(2, 16, 576), *cache, *outputs, *indices, None, None, 0.1, True, None), HOPPER)
+        return mla.mla_decode_fwd(*mla_arguments(MLA_CACHES[cache]()), backend=route, return_lse=True)
 
     assert_replays_alike(started, step)
+
+
+def test_a_replay_does_not_spare_another_call_its_checks(started, monkeypatch):
+    monkeypatch.setattr(mla, "describe", lambda _: HOPPER)
+    good = mla_arguments(empty(9, 64, 1, 576))
+    assert_replays_alike(started, lambda: mla.mla_decode_fwd(*good))
+    q, cache, *rest = good
+    for message, arguments in {
+        "kv_buffer must be on q's device": (q, cache.to("meta"), *rest),
+        "kv_buffer must be a tensor or a pair": (q, (cache,), *rest),
+        "q requires grad": (q.clone().requires_grad_(), cache, *rest),
+        "causal must be True or False": (*good, 512, 64, 1),
+        "kv_lora_rank must be an integer": (*good, 512.0),
+    }.items():
+        with pytest.raises(ValueError, match=message):
+            mla.mla_decode_fwd(*arguments)
 
 
 @pytest.mark.gpu

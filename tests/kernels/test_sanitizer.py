@@ -24,6 +24,11 @@ from support.bundle import PACKAGE
 from support.delta_rule import BARE, CHUNK, FUSED, RECURRENT, UPDATE, make, on, results
 
 RAGGED = [65, 0, 7, 300]
+LATENT_CASES = [
+    mla.Case((0, 1, 65, 3000)),
+    mla.Case((260, 2, 700), queries=(4, 8, 3), page_size=16),
+    *(mla.Case((0, 450), heads=heads, splits=1) for heads in (16, 32, 64)),  # long enough to go round the ring
+]
 
 
 def portable(kind):
@@ -44,8 +49,10 @@ def decoding():
         del x["output_final_state"]
         UPDATE[kind](state=x.pop("initial_state"), state_indices=torch.tensor([2, 7, -1], device="cuda"), **x)
     for backend in "triton", "gluon":
-        for case in mla.Case((0, 1, 65, 3000)), mla.Case((260, 2, 700), queries=(4, 8, 3), page_size=16):
-            fla.mla_decode_fwd(**mla.make_inputs(case, torch.bfloat16, "cuda"), backend=backend)
+        for case in LATENT_CASES:
+            inputs = mla.make_inputs(case, torch.bfloat16, "cuda")
+            for cache in inputs["kv_buffer"], inputs["kv_buffer"].to(torch.float8_e4m3fn):
+                fla.mla_decode_fwd(**inputs | {"kv_buffer": cache}, backend=backend)
 
 
 def layers():
@@ -68,7 +75,7 @@ SCENARIOS = {
         hopper,
         "cut clear summarise chain scan gdn_scan_sm90 gdn_gradients_sm90 prepare_kda_sm90 kda_gradients_sm90",
     ),
-    "decoding": (decoding, "decode_kernel attend attend_sm90 combine"),
+    "decoding": (decoding, "decode_kernel attend attend_sm90 attend_sm90_wide combine"),
     "layers": (
         layers,
         "conv_forward_kernel conv_backward_kernel conv_update_kernel conv_transpose_kernel "
@@ -90,11 +97,13 @@ def test_no_kernel_is_left_out():
 def findings(report):
     """How many there are, but for those in Triton's own hand-over to a `warp_specialize` partition.
 
-    That is the first code of the fused kernel: it reads which partition to run, and its arguments, after a barrier of
+    That is the first code of such a kernel: it reads which partition to run, and its arguments, after a barrier of
     all threads. Racecheck reports those reads all the same.
     """
     count = int(re.search(r"SUMMARY: (\d+) (errors?|hazards?)", report)[1])
-    reads = re.findall(r"Race reported between Read access at gdn_scan_sm90\+(0x[0-9a-f]+)", report)
+    reads = re.findall(
+        r"Race reported between Read access at (?:gdn_scan_sm90|attend_sm90_wide)\+(0x[0-9a-f]+)", report
+    )
     return count - sum(int(offset, 16) < 0x800 for offset in reads)
 
 

@@ -212,8 +212,8 @@ class Program:
 
     def assembly(self, asm, constraints, args, dtype, is_pure, pack):
         """A named barrier, a comparison that masks, a cast, or a prefetch, whose result is unused."""
-        if named := re.match(r"barrier\.(arrive|sync) (\d+)", asm):
-            return getattr(self, named[1])(named[2])
+        if named := re.match(r"barrier\.(arrive|sync) ", asm):
+            return getattr(self, named[1])(int(args[0]))
         if "set." in asm:
             return torch.where(getattr(torch, asm.split("set.")[1][:2])(*args[1:]), args[0], 0)
         return args[0].to(dtype)
@@ -264,6 +264,7 @@ def _names(program, index, count):
         split=lambda x: x.unbind(-1),
         static_range=range,
         store=Pointer.store,
+        to_tensor=tile,
         uint32=torch.int32,
         warp_specialize=program.warp_specialize,
         zeros=lambda shape, dtype, layout: tile(torch.zeros(shape), dtype),

@@ -19,6 +19,5 @@ def _like_gfx950(architecture, warps):
 def attend_like_gfx950(buffers, sequences, tokens, capacity, table_stride, splits, STATIC: gl.constexpr):
     ARCH: gl.constexpr = _like_gfx950(_architecture(STATIC.rows, STATIC.keys, gl.num_warps()), gl.num_warps())
     o_sequence = gl.arange(0, 64, gl.BlockedLayout([2], [32], [gl.num_warps()], [0]))
-    schedule.run_pieces(
-        buffers, sequences, tokens, capacity, table_stride, splits, o_sequence, attend_piece, ARCH, STATIC
-    )
+    sizes = sequences, tokens, capacity, table_stride, splits
+    schedule.run_pieces(buffers, sizes, o_sequence, attend_piece, ARCH, STATIC)

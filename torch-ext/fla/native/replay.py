@@ -1,15 +1,16 @@
 """Repeating a function's allocations and launches, without running the function.
 
 Choosing tiles and building arguments takes longer than a short call runs on the GPU. It depends only on the tensors'
-shapes, strides, dtypes and alignment, so the second call with one such signature is recorded, and later ones replay it.
+shapes, strides, dtypes, devices and alignment, so the second call with one such signature is recorded, and later ones
+replay it.
 
-The function must allocate with `empty` and start kernels with `launch`. If it uses any other tensor than its own
-arguments and those, such as a copy or a view, it is never replayed.
+The function must allocate with `empty`, declare views with `view_of` and start kernels with `launch`. If it uses any
+other tensor than its own arguments and those, such as a copy, it is never replayed.
 """
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,12 +26,29 @@ MAX_PLACEMENTS = 1024
 _driver_calls: dict[Hashable, list[DriverCall] | None] = {}  # by replay, stream and addresses; None if seen only once
 
 
+class _Allocated(NamedTuple):
+    tensor: Tensor
+    zeros: bool
+
+
+class _Viewed(NamedTuple):
+    base: Tensor
+    view: Tensor
+
+
 def empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None, zeros: bool = False) -> Tensor:
     """A new tensor on `like`'s device, by default of its dtype."""
     tensor = (like.new_zeros if zeros else like.new_empty)(shape, dtype=dtype)
     if thread.notes is not None:
-        thread.notes.append((tensor, zeros))
+        thread.notes.append(_Allocated(tensor, zeros))
     return tensor
+
+
+def view_of(base: Tensor, view: Tensor) -> Tensor:
+    """Returns `view`, which a kernel may then take as a pointer."""
+    if thread.notes is not None:
+        thread.notes.append(_Viewed(base, view))
+    return view
 
 
 def _tensors_in(arg: Any) -> list[Tensor]:
@@ -72,7 +90,8 @@ def _allocation(like: Tensor, zeros: bool) -> Callable[[], Tensor]:
 class _Launches:
     """Starts the recorded kernels on other tensors."""
 
-    def __init__(self, launches: list[Launched], places: dict[int, int]) -> None:
+    def __init__(self, launches: list[Launched], views: list[_Viewed], places: dict[int, int]) -> None:
+        self.views = [(places[id(base)], view.data_ptr() - base.data_ptr()) for base, view in views]
         self.steps = [(launched._replace(args=()), _filler(launched.args, places)) for launched in launches]
         self.device, self.compiled = launches[0].device, launches[0].compiled is not None
 
@@ -82,10 +101,12 @@ class _Launches:
                 launched.kernel[launched.grid](*fill(tensors, tensors), **launched.constants)
             return
         stream = torch._C._cuda_getCurrentRawStream(self.device.index)
-        addresses = [tensor if tensor is None else tensor.data_ptr() for tensor in tensors]
+        addresses: list[Any] = [tensor if tensor is None else tensor.data_ptr() for tensor in tensors]
         key = self, stream, *addresses
         calls = _driver_calls.get(key)
         if calls is None:
+            for place, offset in self.views:
+                addresses.append(addresses[place] + offset)
             calls = [
                 (known[0].run, arguments(known, stream, launched.grid, fill(addresses, tensors)))
                 for launched, fill in self.steps
@@ -105,13 +126,16 @@ class _Launches:
 
 def _replay_of(inputs: Tensors, notes: list[Any], results: Tensors) -> Callable[[Tensors], Tensors] | None:
     launches = [note for note in notes if isinstance(note, Launched)]
-    allocated = [note for note in notes if not isinstance(note, Launched)]
-    known = [*inputs, *(tensor for tensor, _ in allocated)]
-    places = {id(tensor): place for place, tensor in enumerate(known) if tensor is not None}
-    used = _tensors_in((*results, *(launched.args for launched in launches)))
-    if not launches or any(id(tensor) not in places for tensor in used):
+    allocated = [note for note in notes if isinstance(note, _Allocated)]
+    views = [note for note in notes if isinstance(note, _Viewed)]
+    if not launches or (views and launches[0].compiled is None):  # the interpreter takes no addresses
         return None
-    allocations, start = [_allocation(*note) for note in allocated], _Launches(launches, places)
+    known = [*inputs, *(tensor for tensor, _ in allocated), *(view for _, view in views)]
+    places = {id(tensor): place for place, tensor in enumerate(known) if tensor is not None}
+    used = _tensors_in((*results, *(launched.args for launched in launches), *views))
+    if any(id(tensor) not in places for tensor in used):
+        return None
+    allocations, start = [_allocation(*note) for note in allocated], _Launches(launches, views, places)
     returned = [None if result is None else places[id(result)] for result in results]
 
     def replay(inputs: Tensors) -> Tensors:
@@ -127,11 +151,10 @@ _replays: dict[Hashable, Any] = {}  # None where the function cannot be replayed
 
 
 def replayed(function: Callable[..., Tensors], tensors: Tensors, *settings: Hashable) -> Tensors:
-    """`function(tensors, *settings)`. The first tensor is not None, and all are on its device."""
+    """`function(tensors, *settings)`. The first tensor is not None, and the kernels run on its device."""
     assert tensors[0] is not None
-    device = tensors[0].device
-    traits = [t if t is None else (t.shape, t.stride(), t.dtype, t.data_ptr() & 15) for t in tensors]
-    key = function, device, *settings, *traits
+    traits = [t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() & 15) for t in tensors]
+    key = function, *settings, *traits
     replay = _replays.get(key, _NEW)
     if replay is _NEW:
         if len(_replays) >= MAX_SIGNATURES:
@@ -148,6 +171,6 @@ def replayed(function: Callable[..., Tensors], tensors: Tensors, *settings: Hash
             thread.notes = None
         _replays[key] = _replay_of(distinct, notes, results)
         return results
-    elif replay is not None and ready(device):
+    elif replay is not None and ready(tensors[0].device):
         return replay(tensors)  # type: ignore[no-any-return]
     return function(tensors, *settings)

@@ -15,10 +15,14 @@ def _log_once(message: str) -> None:
     logger.info(message)
 
 
-def choose(op: str, backend: str, routes: Mapping[str, Callable[[Call], str | None]], call: Call) -> str:
-    """The route that `backend` names, or for "auto" the first of `routes` that can take `call`."""
+def check_backend(op: str, backend: object) -> None:
     if backend not in BACKENDS:
         raise ValueError(f"{op}: backend must be one of {', '.join(map(repr, BACKENDS))}, got {backend!r}")
+
+
+def choose(op: str, backend: str, routes: Mapping[str, Callable[[Call], str | None]], call: Call) -> str:
+    """The route that `backend` names, or for "auto" the first of `routes` that can take `call`."""
+    check_backend(op, backend)
     if backend != "auto":
         reason = routes[backend](call) if backend in routes else "does not exist for this op"
         if reason:

@@ -37,15 +37,23 @@ def check_tensor(
         refuse(name, f"be on q's device, {device}", tensor.device)
 
 
-def check_integer(name: str, value: Any, least: int) -> None:
+def _check_integer(name: str, value: Any, least: int) -> None:
     if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)) or value < least:
         refuse(name, f"be an integer of at least {least}", repr(value))
 
 
+def check_numbers(longest: Any, latent_size: Any, rope_size: Any, scale: Any, causal: Any) -> None:
+    _check_integer("max_seqlen_kv", longest, 0)
+    _check_integer("kv_lora_rank", latent_size, 1)
+    _check_integer("qk_rope_head_dim", rope_size, 0)
+    if isinstance(scale, bool) or not isinstance(scale, (int, float, torch.SymFloat)):
+        refuse("softmax_scale", "be a number", type(scale).__name__)
+    if not isinstance(causal, bool):
+        refuse("causal", "be True or False", repr(causal))
+
+
 def cache_parts(q: Tensor, kv_buffer: Any, latent_size: int, rope_size: int) -> tuple[Tensor, Tensor]:
     """Check the query and the cache, and return the cache's latent and RoPE parts."""
-    check_integer("kv_lora_rank", latent_size, 1)
-    check_integer("qk_rope_head_dim", rope_size, 0)
     check_tensor("q", q, ("tokens", "heads", latent_size + rope_size), _INPUT_DTYPES, None)
     dtypes = FP8_DTYPES if q.dtype in FP8_DTYPES else (q.dtype, *FP8_DTYPES)
     pages = ("pages", "page_size", "kv_heads")
@@ -65,7 +73,7 @@ def cache_parts(q: Tensor, kv_buffer: Any, latent_size: int, rope_size: int) -> 
 
 
 def check_rest(call: Call) -> None:
-    """Check all that `cache_parts` has not."""
+    """Check the tensors that `cache_parts` has not."""
     device = call.q.device
     check_tensor("out", call.out, (*call.q.shape[:2], call.latent.shape[3]), FLOAT_DTYPES, device)
     for size, stride in zip(call.out.shape, call.out.stride(), strict=True):
@@ -80,10 +88,6 @@ def check_rest(call: Call) -> None:
     for name, descale in ("q_descale", call.q_descale), ("kv_descale", call.kv_descale):
         if descale is not None:
             check_tensor(name, descale, (1,) * getattr(descale, "ndim", 0), (torch.float32,), device)
-    if isinstance(call.scale, bool) or not isinstance(call.scale, (int, float, torch.SymFloat)):
-        refuse("softmax_scale", "be a number", type(call.scale).__name__)
-    if not isinstance(call.causal, bool):
-        refuse("causal", "be True or False", repr(call.causal))
     for name, tensor in ("q", call.q), ("kv_buffer", call.latent), ("kv_buffer", call.rope), ("out", call.out):
         if needs_grad(tensor):
             raise ValueError(

@@ -8,11 +8,10 @@ much, whether one context was cut in a hundred or a hundred in two. The order of
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents
 
 from ..overlap import follow_previous_kernel
 from . import schedule
-from .schedule import FIRST_PROGRAM, FIRST_ROW, FIRST_SLOT, NO_PEAK, PIECES, RANK, RECORD, ROWS
+from .schedule import NO_PEAK, RECORD, ROWS
 
 
 @triton.jit
@@ -23,15 +22,25 @@ def _discard(p_line, mask):
 
 
 @triton.jit
-def _merge(results, slots, worker, workers, record, HEIGHT: tl.constexpr, TILE: tl.constexpr, STATIC: tl.constexpr):
+def _read(p_record):
+    record = ()
+    for field in tl.static_range(ROWS + 1):
+        record += (tl.load(p_record + field),)
+    return record
+
+
+@triton.jit
+def _merge(
+    results, slots, record, WORKERS: tl.constexpr, HEIGHT: tl.constexpr, TILE: tl.constexpr, STATIC: tl.constexpr
+):
     """For a task of at most HEIGHT pieces, in tiles of TILE numbers."""
-    pieces, first_program, first_slot, first_row, rows = record
+    pieces, rank, first_program, first_slot, first_row, rows = record
     WIDTH: tl.constexpr = min(TILE // HEIGHT, STATIC.latent_width)
     ACROSS: tl.constexpr = STATIC.latent_width // WIDTH
     DOWN: tl.constexpr = min(max(TILE // (2 * HEIGHT * WIDTH), 1), STATIC.rows)
     o_piece = tl.arange(0, HEIGHT)[:, None]
     m_piece, slot = o_piece < pieces, slots + tl.where(o_piece == 0, first_slot, first_program + o_piece)
-    for unit in range(worker, tl.cdiv(rows, DOWN) * ACROSS, workers):
+    for unit in range(rank * WORKERS + tl.program_id(0) % WORKERS, tl.cdiv(rows, DOWN) * ACROSS, pieces * WORKERS):
         row, first_channel = unit // ACROSS * DOWN + tl.arange(0, DOWN), unit % ACROSS * WIDTH
         part, m_part = slot.to(tl.int64) * STATIC.rows + row[None, :], m_piece & (row < rows)[None, :]
         p_part = (results.parts + part * STATIC.latent_width + first_channel)[:, :, None]
@@ -50,27 +59,29 @@ def _merge(results, slots, worker, workers, record, HEIGHT: tl.constexpr, TILE: 
 
 
 @triton.jit
-def combine(results, STATIC: tl.constexpr, WORKERS: tl.constexpr, TILE: tl.constexpr, MOST_PIECES: tl.constexpr):
-    """Grid: (slots * WORKERS, lanes, kv_heads). MOST_PIECES is a power of two."""
-    slots = schedule.first_slot(tl.num_programs(0) // WORKERS)
+def combine(
+    results,
+    STATIC: tl.constexpr,
+    WORKERS: tl.constexpr,
+    TILE: tl.constexpr,
+    MOST_PIECES: tl.constexpr,
+    SLOTS: tl.constexpr,
+):
+    """Grid: (programs * WORKERS, lanes, kv_heads), with SLOTS slots to a program. MOST_PIECES is a power of two."""
+    programs = tl.num_programs(0) // WORKERS
+    slots = schedule.first_slot(tl.program_id(1), SLOTS * programs)
     p_record = results.records + (slots + tl.program_id(0) // WORKERS) * RECORD
-    if STATIC.overlap:  # all that came before the decode kernel has ended, and its results are this kernel's too
-        gdc_launch_dependents()
     follow_previous_kernel(STATIC.overlap)
-    pieces, rank = tl.load(p_record + PIECES), tl.load(p_record + RANK)
-    record = (
-        pieces,
-        tl.load(p_record + FIRST_PROGRAM),
-        tl.load(p_record + FIRST_SLOT),
-        tl.load(p_record + FIRST_ROW),
-        tl.load(p_record + ROWS),
-    )
-    worker, workers = rank * WORKERS + tl.program_id(0) % WORKERS, pieces * WORKERS
-    if pieces > 64:
-        _merge(results, slots, worker, workers, record, MOST_PIECES, TILE, STATIC)
-    elif pieces > 16:
-        _merge(results, slots, worker, workers, record, 64, TILE, STATIC)
-    elif pieces > 4:
-        _merge(results, slots, worker, workers, record, 16, TILE, STATIC)
-    elif pieces > 0:
-        _merge(results, slots, worker, workers, record, 4, TILE, STATIC)
+    second = _read(p_record + (SLOTS - 1) * programs * RECORD)
+    record = _read(p_record)
+    for _ in tl.range(1 + (second[0] > 0) * (SLOTS - 1), disable_licm=True):
+        pieces = record[0]
+        if pieces > 64:
+            _merge(results, slots, record, WORKERS, MOST_PIECES, TILE, STATIC)
+        elif pieces > 16:
+            _merge(results, slots, record, WORKERS, 64, TILE, STATIC)
+        elif pieces > 4:
+            _merge(results, slots, record, WORKERS, 16, TILE, STATIC)
+        elif pieces > 0:
+            _merge(results, slots, record, WORKERS, 4, TILE, STATIC)
+        record = second

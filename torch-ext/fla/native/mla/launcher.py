@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import importlib
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,28 +10,29 @@ import torch
 from ..hardware import Hardware
 from ..launch import launch
 from ..overlap import launch_options, overlaps
-from ..replay import empty, replayed
+from ..replay import empty, view_of
 from . import splits, triton_kernel
 from .arguments import Buffers, Results, Static, Strided
 from .call import Call
 from .combine import combine
 from .schedule import RECORD
-from .tiling import Tiling, gluon_tiling, triton_tiling, width
+from .tiling import WIDE, Tiling, gluon_tiling, triton_tiling, width
 
 MERGE_SHARE = 4096  # the numbers that one program of the merge reads, near enough
+MOST_WORKERS = 3  # of the merge, for each decoding program: more would not fit on a processor at once
 
 
 @functools.cache
-def _gluon_kernel(arch: str) -> Any:
-    return getattr(importlib.import_module(f".arch.{arch}", __package__), f"attend_{arch}")
+def _gluon_kernel(name: str) -> Any:
+    return getattr(importlib.import_module(f".arch.{name}", __package__), f"attend_{name}")
 
 
 def _loadable(tensor: torch.Tensor, hardware: Hardware) -> torch.Tensor:
     """An FP8 format that the hardware lacks goes in as bytes, which the Triton kernel decodes."""
     if tensor.dtype == torch.float8_e4m3fn and hardware.capability < 89 and hardware.arch != "gfx950":
-        return tensor.view(torch.uint8)
+        return view_of(tensor, tensor.view(torch.uint8))
     if tensor.dtype == torch.float8_e4m3fnuz and hardware.arch != "gfx942":
-        return tensor.view(torch.int8)
+        return view_of(tensor, tensor.view(torch.int8))
     return tensor
 
 
@@ -50,10 +50,11 @@ def _compiled_for(
     options = launch_options(overlap)
     merge = {
         "STATIC": dataclasses.replace(static, rope=0, rope_width=0, page_size=0, causal=False, keys=0, stages=0),
-        "WORKERS": max(1, static.rows * static.latent_width // MERGE_SHARE),
+        "WORKERS": min(max(1, static.rows * static.latent_width // MERGE_SHARE), MOST_WORKERS),
         "TILE": 2 * MERGE_SHARE,
     }
-    return {"STATIC": static, "num_warps": tiling.warps, **options}, merge | options
+    registers = {"maxnreg": 168} if tiling.rows == WIDE else {}  # twelve warps, with its second partition
+    return {"STATIC": static, "num_warps": tiling.warps, **registers, **options}, merge | options
 
 
 def _workspace(call: Call, slots: int, static: Static) -> Results:
@@ -66,10 +67,10 @@ def _workspace(call: Call, slots: int, static: Static) -> Results:
     )
 
 
-def _launches(tensors: Sequence[Any], numbers: tuple[Any, ...], route: str, hardware: Hardware) -> tuple[()]:
-    call = Call(*tensors, *numbers)
+def decode(route: str, call: Call, hardware: Hardware) -> None:
     if route == "gluon":
-        kernel, tiling = _gluon_kernel(hardware.arch), gluon_tiling(call, hardware)
+        tiling = gluon_tiling(call, hardware)
+        kernel = _gluon_kernel(hardware.arch + "_wide" * (tiling.rows == WIDE))
     else:
         kernel, tiling = triton_kernel.attend, triton_tiling(call, hardware)
     table, device, tokens, group = call.block_tables, call.q.device, call.q.shape[0], call.group
@@ -103,11 +104,14 @@ def _launches(tensors: Sequence[Any], numbers: tuple[Any, ...], route: str, hard
     sizes = sequences, tokens, call.capacity, table.stride(0), plan.splits
     launch(kernel, device, (plan.programs, plan.lanes, kv_heads), buffers, *sizes, **constants)
     if plan.slots:
-        grid = plan.slots * merge_constants["WORKERS"], plan.lanes, kv_heads
+        grid = plan.programs * merge_constants["WORKERS"], plan.lanes, kv_heads
         most_pieces = max(splits.MAX_SPLITS, width(plan.most_pieces))
-        launch(combine, device, grid, results, **merge_constants, MOST_PIECES=most_pieces)
-    return ()
-
-
-def decode(route: str, call: Call, hardware: Hardware) -> None:
-    replayed(_launches, call[:-3], call[-3:], route, hardware)
+        launch(
+            combine,
+            device,
+            grid,
+            results,
+            **merge_constants,
+            MOST_PIECES=most_pieces,
+            SLOTS=plan.slots // plan.programs,
+        )

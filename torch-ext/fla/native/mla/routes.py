@@ -41,8 +41,8 @@ def _gfx950_unsupported(call: Call) -> str | None:
 
 
 def _sm90_unsupported(call: Call) -> str | None:
-    if call.q.dtype not in (torch.bfloat16, torch.float16) or call.latent.dtype != call.q.dtype:
-        return f"needs q and kv_buffer both in bfloat16 or float16, got {call.q.dtype} and {call.latent.dtype}"
+    if call.q.dtype == torch.float32:
+        return "needs q in bfloat16, float16 or FP8, got torch.float32"
     return None
 
 

@@ -25,6 +25,8 @@ OVERHEAD = tl.constexpr(1)  # the steps that starting a task stands for; at leas
 LOG2_E, LN_2 = tl.constexpr(1.4426950408889634), tl.constexpr(0.6931471805599453)
 # Not -inf, so that a row that has seen no key yet subtracts it without making NaN.
 NO_PEAK = tl.constexpr(-3e38)
+# The largest weight in float16, in which a long context's small ones would otherwise be lost.
+HALF_WEIGHT = tl.constexpr(2.0**15)
 
 
 class Piece(NamedTuple):
@@ -35,13 +37,13 @@ class Piece(NamedTuple):
     end: Any
     lead: Any  # under a causal mask, token t sees the keys before t + lead
     slot: Any  # -1 for a whole task
-    dealt: Any  # its task's first step and number of steps; `total` and `active`
+    dealt: Any  # its task's first step and number of steps; `program`, `total` and `active`
 
 
 @triton.jit
 def _measure(buffers, sequence, sizes, STATIC: tl.constexpr):
     """Of a sequence, or a tensor of them: its query tokens first:last, its length, its tasks, and the steps of each."""
-    sequences, tokens, capacity, splits = sizes
+    sequences, tokens, capacity, _, splits = sizes
     cu, used, exists = buffers.cu_seqlens_q, buffers.seqused_k, sequence < sequences
     first = tl.load(cu.base + sequence * cu.strides[0], exists, 0)
     last = tl.load(cu.base + (sequence + 1) * cu.strides[0], exists, 0)
@@ -80,27 +82,28 @@ def _owner(step, total, active):
 
 
 @triton.jit
-def first_slot(slots):
-    """Where this lane's and KV head's slots begin."""
-    return (tl.program_id(2) * tl.num_programs(1) + tl.program_id(1)) * slots
+def first_slot(lane, slots):
+    """Where a lane's slots begin, for this KV head."""
+    return (tl.program_id(2) * tl.num_programs(1) + lane) * slots
 
 
 @triton.jit
-def run_pieces(
-    buffers,
-    sequences,
-    tokens,
-    capacity,
-    table_stride,
-    splits,
-    o_sequence,
-    attend: tl.constexpr,
-    ARCH: tl.constexpr,
-    STATIC: tl.constexpr,
-):
+def _program_and_lane():
+    """A program's lanes start one after another. That puts them near each other, at the same half of Hopper's L2."""
+    program, lane, lanes = tl.program_id(0), 0, tl.num_programs(1)
+    if lanes > 1:
+        index = tl.program_id(1) * tl.num_programs(0) + program
+        program, lane = index // lanes, index % lanes
+    return program, lane
+
+
+@triton.jit
+def run_pieces(buffers, sizes, o_sequence, attend: tl.constexpr, ARCH: tl.constexpr, STATIC: tl.constexpr):
     """Call `attend(buffers, piece, ARCH, STATIC)` for each of our pieces. Grid: (programs, lanes, kv_heads)."""
-    program, programs = tl.program_id(0), tl.num_programs(0)
-    slots = first_slot(tl.where(splits > 0, programs, 2 * programs))
+    sequences, _, _, table_stride, splits = sizes
+    program, lane = _program_and_lane()
+    programs = tl.num_programs(0)
+    slots = first_slot(lane, tl.where(splits > 0, programs, 2 * programs))
     records = buffers.results.records + slots * RECORD
     follow_previous_kernel(STATIC.overlap)
     if splits != 1:
@@ -109,7 +112,6 @@ def run_pieces(
         tl.store(records + (programs + program) * RECORD + PIECES, 0)
 
     BLOCK: tl.constexpr = o_sequence.shape[0]
-    sizes = sequences, tokens, capacity, splits
     first_costs = _costs(buffers, o_sequence, sizes, STATIC)
     total = tl.sum(first_costs)
     for block in range(BLOCK, sequences, BLOCK):
@@ -133,7 +135,7 @@ def run_pieces(
             task = (step - origin) // steps
             task_origin = origin + task * steps
             low, high = step - task_origin, tl.minimum(stop - task_origin, steps)
-            first_row = first * STATIC.group + (task * tl.num_programs(1) + tl.program_id(1)) * STATIC.rows
+            first_row = first * STATIC.group + (task * tl.num_programs(1) + lane) * STATIC.rows
             rows = tl.minimum(last * STATIC.group - first_row, STATIC.rows)
             slot = tl.where(
                 high - low == steps, -1, tl.where(step == begin, slots + program, slots + programs + program)
@@ -154,7 +156,7 @@ def run_pieces(
                     end,
                     length - last + 1,
                     slot,
-                    (task_origin, steps, total, active),
+                    (task_origin, steps, program, total, active),
                 )
                 attend(buffers, piece, ARCH, STATIC)
             step = task_origin + high
@@ -167,10 +169,10 @@ def run_pieces(
 def leave_record(buffers, piece):
     """For the merge. A kernel calls this once for each piece, while it waits for memory."""
     if piece.slot >= 0:
-        task_origin, steps, total, active = piece.dealt
+        task_origin, steps, program, total, active = piece.dealt
         record, leader = buffers.results.records + piece.slot * RECORD, _owner(task_origin, total, active)
         tl.store(record + PIECES, _owner(task_origin + steps - 1, total, active) - leader + 1)
-        tl.store(record + RANK, tl.program_id(0) - leader)
+        tl.store(record + RANK, program - leader)
         tl.store(record + FIRST_PROGRAM, leader)
         tl.store(record + FIRST_SLOT, leader + tl.num_programs(0) * (_share(leader, total, active) < task_origin))
         tl.store(record + FIRST_ROW, piece.first_row)
@@ -195,7 +197,7 @@ def load_query(buffers, piece, o_row, o_channel, FIRST: tl.constexpr, SIZE: tl.c
 @triton.jit
 def _clamp(key, piece):
     """A slot past the end may hold NaN and is never read: the last key stands in for it."""
-    return tl.minimum(key, tl.maximum(piece.end - 1, 0))
+    return tl.minimum(key, tl.maximum(piece.end - 1, 0)).to(tl.uint32)
 
 
 @triton.jit
@@ -237,15 +239,24 @@ def key_limits(piece, o_row, STATIC: tl.constexpr):
 
 
 @triton.jit
-def softmax_step(scores, key, limit, peak, mass):
-    """One tile of the online softmax: its weights, the factor for all earlier ones, and the new peak and mass.
+def masked(scores, key, limit):
+    return tl.where(key[None, :] < limit[:, None], scores, float("-inf"))
 
-    `mass` keeps a column for each key of the tile, which puts off the sum across warps until the end.
+
+@triton.jit
+def softmax_step(scores, peak, HEADROOM: tl.constexpr = 0):
+    """One tile of the online softmax: its weights, the factor for all earlier ones, and the new peak.
+
+    With HEADROOM, a peak that is passed is set so much too high, and is then seldom passed again.
     """
-    scores = tl.where(key[None, :] < limit[:, None], scores, float("-inf"))
-    new_peak = tl.maximum(peak, tl.max(scores, 1))
-    weights, shrink = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
-    return weights, shrink, new_peak, mass * shrink[:, None] + weights
+    top = tl.max(scores, 1)
+    new_peak = tl.where(top > peak, top + HEADROOM, peak) if HEADROOM else tl.maximum(peak, top)
+    return tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak), new_peak
+
+
+@triton.jit
+def round_weights(weights, DTYPE: tl.constexpr):
+    return (weights * HALF_WEIGHT if DTYPE == tl.float16 else weights).to(DTYPE)  # noqa: SIM300
 
 
 @triton.jit
@@ -274,10 +285,10 @@ def store_lse(results, row, lse, mask, STATIC: tl.constexpr):
 
 
 @triton.jit
-def finish(buffers, piece, acc, peak, mass, o_row, o_channel, STATIC: tl.constexpr):
+def finish(buffers, piece, acc, peak, mass, o_row, o_channel, DTYPE: tl.constexpr, STATIC: tl.constexpr):
     """Write the piece's result. `mass` has been summed by now."""
     results, m_row = buffers.results, o_row < piece.rows
-    factor = 1 / divisor(mass)
+    factor = (1 / HALF_WEIGHT if DTYPE == tl.float16 else 1) / divisor(mass)  # noqa: SIM300
     if buffers.kv_descale is not None:
         factor *= tl.load(buffers.kv_descale)
     mean, lse = acc * factor[:, None], log_sum(peak, mass)

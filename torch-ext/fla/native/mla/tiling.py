@@ -7,6 +7,7 @@ from .call import Call
 from .splits import mean_rows
 
 SMALLEST_TILE = 16  # rows or keys, for a matrix instruction
+WIDE = 64  # the rows of `arch/sm90_wide.py`
 
 
 class Tiling(NamedTuple):
@@ -56,5 +57,7 @@ def triton_tiling(call: Call, hardware: Hardware) -> Tiling:
 
 
 def gluon_tiling(call: Call, hardware: Hardware) -> Tiling:
-    rows = 16 if hardware.arch == "gfx950" else _rows(call, 64)
-    return Tiling(rows, 64, 4 if rows == 16 else 8, 2)
+    if call.latent.element_size() == 1:  # one program widens while the other multiplies
+        return Tiling(16, 64, 4, 2, per_processor=2)
+    rows = 16 if hardware.arch == "gfx950" else _rows(call, WIDE)
+    return Tiling(WIDE, 32, 8, 6) if rows == WIDE else Tiling(rows, 64, 4 if rows == 16 else 8, 2)

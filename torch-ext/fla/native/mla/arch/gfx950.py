@@ -47,6 +47,7 @@ def _architecture(warps):
     mfma = AMDMFMALayout(version=4, instr_shape=[16, 16, 32], transposed=True, warps_per_cta=[1, warps])
     # One load of a wave fills 1 KiB of local memory in a row: the latent part of one key, or the RoPE part of eight.
     return Architecture(
+        query=gl.BlockedLayout([1, 8], [8, 8], [warps, 1], [1, 0]),
         latent_copy=gl.BlockedLayout([1, 8], [1, 64], [warps, 1], [1, 0]),
         rope_copy=gl.BlockedLayout([1, 8], [8, 8], [warps, 1], [1, 0]),
         latent_shared=gl.SwizzledSharedLayout(8, 1, 16, [1, 0]),
@@ -67,6 +68,5 @@ def _architecture(warps):
 def attend_gfx950(buffers, sequences, tokens, capacity, table_stride, splits, STATIC: gl.constexpr):
     ARCH: gl.constexpr = _architecture(gl.num_warps())
     o_sequence = gl.arange(0, 64, gl.BlockedLayout([1], [64], [gl.num_warps()], [0]))
-    schedule.run_pieces(
-        buffers, sequences, tokens, capacity, table_stride, splits, o_sequence, attend_piece, ARCH, STATIC
-    )
+    sizes = sequences, tokens, capacity, table_stride, splits
+    schedule.run_pieces(buffers, sizes, o_sequence, attend_piece, ARCH, STATIC)

@@ -18,6 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from ....hopper import MATRIX, VECTOR, hold, meet, publish
 from ....launch import launch
 from ...activations import write_strength
 from .. import workspace as ws
@@ -28,7 +29,7 @@ from ..tokens import later, load_raw_scalars, strided
 from ..walk import state_entries
 from . import square
 from .copies import TILE_BYTES, allocate, chunks_of, load_chunk, matrix, new_barriers, rows_of, store_chunk, store_rows
-from .operands import MATRIX, VECTOR, hold, in_every_warp, keep, left, narrow, product, publish, running_sum, widen
+from .operands import in_every_warp, keep, left, narrow, product, running_sum, widen
 from .square import COLUMNS, ROWS, SQUARE
 
 _STATE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [8, 1], [16, 128, 16]))  # [values, keys]
@@ -40,16 +41,8 @@ _VALUE_STAGES = gl.constexpr(2)
 _PREPARING_REGISTERS = gl.constexpr(152)  # of 168 for each thread; the scan's then have 176
 # The buffers in `prepared`, as in `workspace.py`.
 _INVERSE, _MIXER, _MINUS_K_SCALE, _Q_SCALE, _TAIL_SCALE, _DECAY = map(gl.constexpr, range(6))
-# Named barriers that hand `prepared` back and forth. Triton uses those up to 2.
-_WRITTEN, _FREE = gl.constexpr("8"), gl.constexpr("9")
-
-
-@gluon.jit
-def _meet(HOW: gl.constexpr, BARRIER: gl.constexpr):
-    """All threads of one partition "arrive" and go on, and all of the other "sync" and wait for them."""
-    gl.inline_asm_elementwise(
-        "barrier." + HOW + " " + BARRIER + ", 384; mov.b32 $0, 0;", "=r,~{memory}", [], gl.int32, False, 1
-    )
+# Named barriers that hand `prepared` back and forth.
+_WRITTEN, _FREE = gl.constexpr(8), gl.constexpr(9)
 
 
 @gluon.jit
@@ -146,7 +139,7 @@ def _prepare(
         inverse = square.substitute(start_inverse, steps)
         mixer = product(left(narrow(inverse, HALF=True), SQUARE), p, SQUARE, True)
 
-        _meet("sync", _FREE)
+        meet("sync", _FREE)
         prepared[_MINUS_K_SCALE].store(-scales[0])
         prepared[_Q_SCALE].store(scales[1])
         prepared[_TAIL_SCALE].store(scales[2])
@@ -154,7 +147,7 @@ def _prepare(
         prepared[_INVERSE].store(narrow(inverse))
         prepared[_MIXER].store(narrow(warpgroup_mma_wait(0, (mixer,)) * scale))
         fence_async_shared()
-        _meet("arrive", _WRITTEN)
+        meet("arrive", _WRITTEN)
 
 
 @gluon.jit
@@ -212,7 +205,7 @@ def _scan(
         result = allocate(O)
     for chunk in tl.range(gl.cdiv(start[2], 64), disable_licm=True):
         record, stage = first_record + chunk * HEADS.HV, chunk % _VALUE_STAGES
-        _meet("arrive", _FREE)
+        meet("arrive", _FREE)
         k = _wait_for_keys(keys, chunk)[1]
         s_low = left(narrow(s), _BY_TOKEN)
         if O is None:
@@ -223,7 +216,7 @@ def _scan(
             store_rows(States, record, state_tile)
         x = product(s_low, k.permute((1, 0)), _BY_TOKEN)
         mbarrier.wait(values[1].index(stage), chunk // _VALUE_STAGES & 1)
-        _meet("sync", _WRITTEN)
+        meet("sync", _WRITTEN)
         v = matrix(values[0].index(stage)).permute((1, 0)).load(_BY_TOKEN)
         x = left(narrow(widen(v) + x * prepared[_MINUS_K_SCALE].load(_TOKENS)[None, :]), _BY_TOKEN)
         if O is None:

@@ -8,13 +8,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 
+from ....hopper import hold, publish
 from .. import levels
 from .. import workspace as ws
 from ..gradients.activations import store_beta_gradient, through_gate
 from ..steps import activate_gate, gate_parameters, halves
 from ..tokens import first_row, load_scalars
 from .copies import allocate, matrix, new_barrier
-from .operands import hold, keep, narrow, product, publish, tokens_before, tokens_from, widen
+from .operands import keep, narrow, product, tokens_before, tokens_from, widen
 from .persistent import (
     CHANNELS,
     PAIRS,

@@ -12,12 +12,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
+from ....hopper import hold, publish
 from .. import levels
 from .. import workspace as ws
 from ..pieces import find_chunk
 from ..steps import activate_gate, gate_parameters, inverse_norm, load_beta
 from ..tokens import first_row
-from .operands import hold, keep, left, narrow, product, publish, tokens_before, tokens_from, widen
+from .operands import keep, left, narrow, product, tokens_before, tokens_from, widen
 from .square import (
     ROWS,
     SQUARE,

@@ -1,12 +1,8 @@
-"""Making the operands of Hopper's matrix products: casts, masks, and their way through shared memory."""
+"""Making the operands of Hopper's matrix products: casts, masks and layouts."""
 
-import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
-
-MATRIX = gl.constexpr(gl.NVMMASharedLayout(128, 16))
-VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 
 @gluon.constexpr_function
@@ -23,19 +19,6 @@ def _add(a, b):
 @gluon.jit
 def running_sum(x):
     return gl.associative_scan(x, 0, _add)
-
-
-@gluon.jit
-def hold(x):
-    """`x` in shared memory, which is free again after its last use."""
-    return gl.allocate_shared_memory(x.dtype, x.shape, MATRIX, x)
-
-
-@gluon.jit
-def publish():
-    """Lets the tensor cores and the copy engine see what the threads have stored, or overwrite what they have read."""
-    fence_async_shared()
-    tl.debug_barrier()
 
 
 @gluon.jit

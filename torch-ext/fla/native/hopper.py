@@ -1,0 +1,34 @@
+"""Filling shared memory and handing it over, in Gluon kernels for Hopper."""
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
+
+MATRIX = gl.constexpr(gl.NVMMASharedLayout(128, 16))
+VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.jit
+def hold(x):
+    """`x` in shared memory, which is free again after its last use."""
+    return gl.allocate_shared_memory(x.dtype, x.shape, MATRIX, x)
+
+
+@gluon.jit
+def publish():
+    """Lets the tensor cores and the copy engine see what the threads have stored, or overwrite what they have read."""
+    fence_async_shared()
+    tl.debug_barrier()
+
+
+@gluon.jit
+def meet(HOW: gl.constexpr, barrier):
+    """Of two partitions with twelve warps in all, one's threads "arrive" and go on, and the other's "sync" and wait.
+
+    Triton itself uses the barriers up to 2. Nobody may arrive at one again before its sync.
+    """
+    number = gl.to_tensor(barrier)
+    gl.inline_asm_elementwise(
+        "barrier." + HOW + " $1, 384; mov.b32 $0, 0;", "=r,r,~{memory}", [number], gl.int32, False, 1
+    )
