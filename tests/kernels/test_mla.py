@@ -136,10 +136,11 @@ def test_an_fp8_cache_leaves_the_query_its_range(backend, size):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("heads", [16, 64])
 @pytest.mark.parametrize(("dtype", "cache"), [(torch.float16, torch.float16), (torch.bfloat16, torch.float8_e4m3fn)])
-def test_many_small_weights_are_not_lost(backend, dtype, cache):
+def test_many_small_weights_are_not_lost(backend, dtype, cache, heads):
     """Key 0 has no value and takes nearly all the weight. Each other one gets e⁻¹⁸, which is 0 in float16."""
-    inputs = inputs_for(backend, Case((50_000,), splits=1), dtype)
+    inputs = inputs_for(backend, Case((50_000,), heads=heads, splits=1), dtype)
     inputs["q"].zero_()[..., -1] = 18
     inputs["kv_buffer"].zero_()[..., :512] = 64
     inputs["kv_buffer"][inputs["block_tables"][0, 0]] = torch.eye(576, dtype=dtype, device=DEVICE)[-1]
@@ -152,9 +153,12 @@ def test_descales_without_fp8(backend):
     check(backend, inputs_for(backend, Case((70, 700), **NARROW)) | scales)
 
 
-def test_large_scores_do_not_overflow(backend):
-    inputs = inputs_for(backend, Case((700, 70), **NARROW))
-    check(backend, inputs | {"softmax_scale": -4.0})
+@pytest.mark.parametrize(("heads", "splits"), [(16, None), (64, 1)])
+@pytest.mark.parametrize("scale", [0.2, -4.0])
+def test_large_scores_do_not_overflow(backend, scale, heads, splits):
+    """The peak of a row is passed many times, by little or by much."""
+    inputs = inputs_for(backend, Case((700, 70), heads=heads, splits=splits, **NARROW))
+    check(backend, inputs | {"softmax_scale": scale})
 
 
 def spread(tensor, dim):
