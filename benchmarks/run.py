@@ -102,7 +102,8 @@ def summary(row: dict[str, Any]) -> str:
         if "failed" in result:
             lines.append(f"{name:24} FAILED {result['failed']}")
             continue
-        line = f"{name:24} {result['ms']:10.4f} ms  error {float(result['error'] or 0):.1e}"
+        error = "not finite" if result["error"] is None else f"{result['error']:.1e}"
+        line = f"{name:24} {result['ms']:10.4f} ms  error {error}"
         line += "" if result["right"] else " WRONG"
         line += f"  {result['peak_mb']:7.0f} MB" if "peak_mb" in result else ""
         lines.append(line + (f"  ours is {result['ms'] / ours:.2f}× as fast" if ours and name != "ours" else ""))

@@ -1,5 +1,6 @@
 """What a suite tells the harness."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -9,6 +10,7 @@ import torch
 # call: the median device time of a plain call, with a cold L2.   graph: the same for a CUDA graph's replay.
 # host: the time until a call returns.   cold: the first call in a new process with an empty Triton cache.
 Clock = Literal["call", "graph", "host", "cold"]
+LAYERS = 8
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,22 @@ class Trial:
     tolerance: float = 8e-3
     calls: int = 1  # that each contender makes; times and `floor_bytes` are for one
     reset: Callable[[], object] = lambda: None  # restores what a call changes in place, before it is checked
+
+
+def in_layers(one: Callable[[], Trial]) -> Trial:
+    """A step of several layers, each with its own tensors. Alone in a graph, a step is hidden by the graph's launch."""
+    trials = [one() for _ in range(LAYERS)]
+
+    def run(name: str) -> list[Any]:
+        return [trial.contenders[name]() for trial in trials]
+
+    return Trial(
+        {name: functools.partial(run, name) for name in trials[0].contenders},
+        lambda results: float(torch.tensor([t.error(r) for t, r in zip(trials, results, strict=True)]).max()),
+        trials[0].floor_bytes,
+        calls=LAYERS,
+        reset=lambda: [trial.reset() for trial in trials],
+    )
 
 
 @dataclass(frozen=True)

@@ -84,6 +84,6 @@ def tables(shapes: list[Shape]) -> str:
     rows = [row for shape in shapes for row in shape]
     machines = "\n".join(f"- {_text(machine)}" for machine in dict.fromkeys(row.machine for row in rows))
     with_card = len({row.card for row in rows}) > 1
-    ops = dict.fromkeys(row.op for row in rows)
+    ops = dict.fromkeys(row.op for row in sorted(rows, key=lambda row: not row.headline))
     sections = [_table([shape for shape in shapes if shape[0].op == op], with_card) for op in ops]
     return "\n\n".join([f"Measured on:\n\n{machines}", *sections])

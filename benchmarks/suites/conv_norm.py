@@ -6,7 +6,7 @@ from typing import Any
 
 import fla_bundle
 import torch
-from harness.cases import Case, Request, Trial
+from harness.cases import Case, Request, Trial, in_layers
 from harness.delta_rule import worst_error
 from harness.upstream_layers import upstream
 from support.layer_ops import convolution, gated_norm
@@ -80,7 +80,8 @@ def cases(request: Request) -> Iterator[Case]:
         setup = functools.partial(_norm, request, batch * tokens * heads, size, backward)
         yield Case("norm", f"{label} {batch}×{tokens}×{heads}×{size}", setup)
     many = request.batch or 64
-    yield Case("conv", f"decode {many}×{channels}, graph", lambda: _update(request, many, channels), clock="graph")
+    step = functools.partial(in_layers, lambda: _update(request, many, channels))
+    yield Case("conv", f"decode {many}×{channels}, graph", step, clock="graph")
     yield Case("conv", f"decode {batch}×{channels}, host time", lambda: _update(request, batch, channels), clock="host")
     one_token = functools.partial(_norm, request, batch * heads, size, False)
     yield Case("norm", f"decode {batch}×{heads}×{size}, host time", one_token, clock="host")

@@ -7,7 +7,7 @@ from typing import Any
 
 import fla_bundle
 import torch
-from harness.cases import Case, Request, Trial
+from harness.cases import Case, Request, Trial, in_layers
 from harness.delta_rule import Shape, make_inputs, worst_error
 from support.reference import recurrence
 from torch import Tensor
@@ -17,7 +17,6 @@ OPS = {
     "decode-pool": "Decode step on a pool of states, in a CUDA graph (upstream with a gather and a scatter)",
     "decode-host": "Decode step, host time of an eager call",
 }
-LAYERS = 8
 GDN, KDA = Shape(False, 64, 1, 16, 32), Shape(True, 64, 1, 64, 64)
 
 
@@ -41,22 +40,6 @@ def _step(request: Request, shape: Shape, v_first: bool = False) -> Trial:
         for name, module in modules.items()
     }
     return Trial(contenders, lambda result: worst_error(result, recurrence(**x)), moved)
-
-
-def _layers(one: Callable[[], Trial]) -> Trial:
-    """A step of several layers, each with its own tensors. Alone in a graph, a step is hidden by the graph's launch."""
-    trials = [one() for _ in range(LAYERS)]
-
-    def run(name: str) -> list[Any]:
-        return [trial.contenders[name]() for trial in trials]
-
-    return Trial(
-        {name: functools.partial(run, name) for name in trials[0].contenders},
-        lambda results: float(torch.tensor([t.error(r) for t, r in zip(trials, results, strict=True)]).max()),
-        trials[0].floor_bytes,
-        calls=LAYERS,
-        reset=lambda: [trial.reset() for trial in trials],
-    )
 
 
 def _host(request: Request, shape: Shape) -> Trial:
@@ -93,7 +76,7 @@ def _label(shape: Shape) -> str:
 
 def cases(request: Request) -> Iterator[Case]:
     def layers(make: Callable[..., Trial], *args: Any) -> Callable[[], Trial]:
-        return lambda: _layers(lambda: make(request, *args))
+        return lambda: in_layers(lambda: make(request, *args))
 
     for standard in (GDN, KDA):
         shape = standard.asked(replace(request, length=None))

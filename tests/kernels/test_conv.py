@@ -128,6 +128,25 @@ def test_updates_continue_the_convolution(backend, dtype, length, width, dense):
     assert relative_error(torch.cat(outputs, 2), expected) < BOUNDS[dtype]
 
 
+@pytest.mark.gpu
+def test_an_update_waits_for_the_one_before():
+    """Its kernel starts early, so chain updates of one state with no other kernel between them."""
+    x, state, weight = (torch.randn(*shape, device="cuda") for shape in [(8, 4096, 1), (8, 4096, 4), (4096, 4)])
+
+    def chain(state, after_each):
+        y = x
+        for _ in range(8):
+            y = fla.causal_conv1d_update(y, state, weight, None, "silu")
+            after_each()
+        return y
+
+    expected, graph = chain(state.clone(), torch.cuda.synchronize), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        y = chain(state, lambda: None)
+    graph.replay()
+    assert torch.equal(y, expected)
+
+
 @on_both_backends
 def test_update_takes_one_token_without_its_axis(backend):
     x, weight, bias, state = make(3, 8, 1, state=4).values()

@@ -22,7 +22,7 @@ def model_launches(hardware, lengths):
         packed_after_a_rank = meta(8192), meta(1, 8192, 3), meta(1, tokens, dtype=torch.int32)
         conv.forward(hardware, x, weight, *packed_after_a_rank, "silu", 1)
         conv.backward(hardware, meta(1, 8192, tokens + 4)[:, :, :tokens], x, weight, *packed_after_a_rank, "silu", 1)
-        conv.update(x[:, :, :1], meta(1, 8192, 4), weight, None, "silu")
+        conv.update(hardware, x[:, :, :1], meta(1, 8192, 4), weight, None, "silu")
         rows = meta(tokens, 128)
         norm.forward(rows, rows, meta(128), None, "silu", 1e-6)
         norm.backward(hardware, rows, rows, rows, meta(128), None, "sigmoid", 1e-6)

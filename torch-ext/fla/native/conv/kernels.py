@@ -22,6 +22,7 @@ from torch import Tensor
 from ..activations import activate
 from ..hardware import Hardware
 from ..launch import launch
+from ..overlap import follow_previous_kernel, launch_options, overlaps
 from ..tensors import dense, empty_channels_last
 from .transpose import channels_last
 
@@ -278,6 +279,7 @@ def conv_update_kernel(
     BD: tl.constexpr,
     BL: tl.constexpr,
     DENSE_STATE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:
     """Decoding: a few tokens after `state` [B, D, L], the last L inputs, which moves on in place. Any strides."""
     blocks = tl.cdiv(D, BD)
@@ -291,6 +293,7 @@ def conv_update_kernel(
     else:
         o_state = o_d[:, None].to(tl.int64) * state_strides[1] + o_l.to(tl.int64) * state_strides[2]
     p_state = state + row * state_strides[0] + o_state
+    follow_previous_kernel(OVERLAP)
     b_state, b_x = tl.load(p_state, m_state, 0).to(tl.float32), tl.load(p_x, m_d & (T > 0), 0)
     taps = _columns(tl.load(weight + o_d[:, None] * W + o_l, m_d[:, None] & (o_l < W), 0), o_l, W)
     past = _columns(b_state, o_l, L)
@@ -383,7 +386,9 @@ def backward(
     return dx, partials.sum(0), dhistory
 
 
-def update(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
+def update(
+    hardware: Hardware, x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, activation: str
+) -> Tensor:
     batch, channels, tokens = x.shape
     length, width = state.shape[2], weight.shape[1]
     y = empty_channels_last(x)
@@ -405,5 +410,7 @@ def update(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, activa
         BD=UPDATE_CHANNELS,
         BL=1 << (max(length, width) - 1).bit_length(),
         DENSE_STATE=state.stride()[1:] == (length, 1),
+        OVERLAP=overlaps(hardware),
+        **launch_options(overlaps(hardware)),
     )
     return y

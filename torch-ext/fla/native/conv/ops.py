@@ -46,7 +46,7 @@ def _backward(
 
 
 def _update(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
-    return _kernels().update(x, state, weight, bias, activation)
+    return _kernels().update(describe(x.device), x, state, weight, bias, activation)
 
 
 forward_op = torch.library.custom_op(add_op_namespace_prefix("causal_conv1d"), _forward, mutates_args=())

@@ -8,7 +8,7 @@ product back until the next tile's scores are under way, so that it runs during 
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from ...hopper import VECTOR, hold, meet, publish
 from .. import schedule
@@ -21,10 +21,8 @@ _SUMS = gl.constexpr(accumulator(4, 2, 512))
 _BY_ROW = gl.constexpr(gl.SliceLayout(1, _SUMS.value))
 _HEADROOM = gl.constexpr(4)  # so that the sums are seldom rescaled
 _SCORING_REGISTERS = gl.constexpr(184)  # of 168 for each thread; the others then have 160
-_LEAD = gl.constexpr(2)  # the tiles that may be weighed before the first of them is summed
-_TURNS = gl.constexpr(4)
-# Named barriers. Each but the last starts a set of _TURNS, which the tiles take in turn.
-_FILLED, _SCORED, _WEIGHED, _TOTALLED = map(gl.constexpr, (3, 7, 11, 15))
+# Named barriers. Both partitions wait at _TURN, after which the newest weights and the next tile are there.
+_TURN, _SCORED = gl.constexpr(8), gl.constexpr(9)
 
 
 @gluon.jit
@@ -45,35 +43,33 @@ def _weigh(latents, ropes, shrinks, totals, buffers, piece, STATIC: gl.constexpr
     limit, seen_by_all = schedule.key_limits(piece, rows(64, _SCORES), STATIC), schedule.key_limits(piece, 0, STATIC)
     peak, mass = gl.full([64], schedule.NO_PEAK, gl.float32, gl.SliceLayout(1, _SCORES)), _thread_sums(zeros)
     stage = 0
+    meet("sync", _TURN)
     for tile in tl.range(gl.cdiv(piece.end - piece.start, KEYS), disable_licm=True):
         latent, rope, start = latents.index(stage), ropes.index(stage), piece.start + tile * KEYS
-        meet("sync", _FILLED + tile % _TURNS)
         scores = warpgroup_mma(held_rope, rope.permute((1, 0)), zeros, use_acc=False, is_async=True)
         scores = warpgroup_mma(q_latent, latent.permute((1, 0)), scores, is_async=True)
         if tile > 0:
-            meet("arrive", _SCORED + tile % _TURNS)
+            meet("arrive", _SCORED)
         scores = warpgroup_mma_wait(0, (scores,)) * scale
         if start + KEYS > seen_by_all:
             scores = schedule.masked(scores, start + columns(KEYS, _SCORES), limit)
         weights, shrink, peak = schedule.softmax_step(scores, peak, _HEADROOM)
         tl.debug_barrier()  # every warp is done with the RoPE part
         rope.permute((1, 0)).store(schedule.round_weights(weights, rope.dtype))
-        shrinks.index(tile % _TURNS).store(shrink)
-        meet("arrive", _WEIGHED + tile % _TURNS)
+        shrinks.index(tile % 2).store(shrink)
         mass = mass * relabel(shrink[:, None], gl.constexpr(mass.type.layout)) + _thread_sums(weights)
         stage = next_stage(stage, STATIC)
+        meet("sync", _TURN)
     totals.index(0).store(peak)
     totals.index(1).store(gl.sum(mass, 1))
-    meet("arrive", _TOTALLED)
+    meet("sync", _TURN)
 
 
 @gluon.jit
-def _release(tile, tiles, PENDING: gl.constexpr, ARCH: gl.constexpr):
-    """Hands a tile over once it has come. The fence also shows the tensor cores the newest weights."""
+def _land(PENDING: gl.constexpr, ARCH: gl.constexpr):
+    """Waits for a tile, and shows the tensor cores both it and the newest weights."""
     ARCH.wait(PENDING)
-    fence_async_shared()
-    if tile < tiles:
-        meet("arrive", _FILLED + tile % _TURNS)
+    publish()
 
 
 @gluon.jit
@@ -91,23 +87,24 @@ def _sum(latents, ropes, shrinks, totals, buffers, piece, ARCH: gl.constexpr, ST
     first = first_pages(buffers, piece, AHEAD, ARCH, STATIC)
     fill_ring(latents, ropes, buffers, piece, first, ARCH, STATIC)
     tiles = gl.cdiv(piece.end - piece.start, KEYS)
-    for early in gl.static_range(_LEAD):
-        _release(early, tiles, AHEAD - 1 - early, ARCH)
+    _land(AHEAD - 1, ARCH)
+    meet("sync", _TURN)
+    _land(AHEAD - 2, ARCH)
     acc, stage, free, pages = gl.zeros([64, 512], gl.float32, _SUMS), 0, AHEAD, first[AHEAD]
     for tile in tl.range(tiles, disable_licm=True):
         refill = piece.start + (tile + AHEAD) * KEYS
-        meet("sync", _WEIGHED + tile % _TURNS)  # every warp is then done with the `free` stage too
-        _release(tile + _LEAD, tiles, AHEAD - 1 - _LEAD, ARCH)
+        meet("sync", _TURN)  # every warp is then done with the `free` stage too
+        _land(AHEAD - 3, ARCH)
         next_pages = look_up(buffers, piece, refill + KEYS, ARCH, STATIC)
         # In between, this keeps ptxas from moving the lookup behind the copy, where it would wait for it.
-        acc = _rescale(acc, shrinks.index(tile % _TURNS))
+        acc = _rescale(acc, shrinks.index(tile % 2))
         fetch(latents.index(free), ropes.index(free), buffers, piece, refill, pages, ARCH, STATIC)
         if tile + 1 < tiles:
-            meet("sync", _SCORED + (tile + 1) % _TURNS)
+            meet("sync", _SCORED)
         acc = warpgroup_mma(ropes.index(stage).permute((1, 0)), latents.index(stage), acc)
         free, stage, pages = stage, next_stage(stage, STATIC), next_pages
     ARCH.wait(0)
-    meet("sync", _TOTALLED)
+    meet("sync", _TURN)
     peak, mass = totals.index(0).load(_BY_ROW), totals.index(1).load(_BY_ROW)
     schedule.finish(buffers, piece, acc, peak, mass, rows(64, _SUMS), columns(512, _SUMS), latents.dtype, STATIC)
 
@@ -115,7 +112,7 @@ def _sum(latents, ropes, shrinks, totals, buffers, piece, ARCH: gl.constexpr, ST
 @gluon.jit
 def _attend(buffers, piece, ARCH: gl.constexpr, STATIC: gl.constexpr):
     latents, ropes = new_ring(buffers, ARCH, STATIC)
-    shrinks = gl.allocate_shared_memory(gl.float32, [_TURNS, 64], VECTOR)
+    shrinks = gl.allocate_shared_memory(gl.float32, [2, 64], VECTOR)
     totals = gl.allocate_shared_memory(gl.float32, [2, 64], VECTOR)
     gl.warp_specialize(
         [
