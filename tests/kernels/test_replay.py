@@ -139,6 +139,11 @@ def test_the_driver_gets_the_same_mla_launches(started, route, cache, monkeypatc
     assert_replays_alike(started, step)
 
 
+def test_an_empty_view_keeps_its_null_address(started, monkeypatch):
+    monkeypatch.setattr(mla, "describe", lambda _: HOPPER)
+    assert_replays_alike(started, lambda: mla.mla_decode_fwd(*mla_arguments(empty(9, 64, 1, 576)), 576, 0))
+
+
 def test_a_replay_does_not_spare_another_call_its_checks(started, monkeypatch):
     monkeypatch.setattr(mla, "describe", lambda _: HOPPER)
     good = mla_arguments(empty(9, 64, 1, 576))

@@ -91,7 +91,8 @@ class _Launches:
     """Starts the recorded kernels on other tensors."""
 
     def __init__(self, launches: list[Launched], views: list[_Viewed], places: dict[int, int]) -> None:
-        self.views = [(places[id(base)], view.data_ptr() - base.data_ptr()) for base, view in views]
+        # Each one's base and offset. An empty tensor's address is always 0.
+        self.views = [(places[id(b)], v.data_ptr() - b.data_ptr() if v.numel() else None) for b, v in views]
         self.steps = [(launched._replace(args=()), _filler(launched.args, places)) for launched in launches]
         self.device, self.compiled = launches[0].device, launches[0].compiled is not None
 
@@ -106,7 +107,7 @@ class _Launches:
         calls = _driver_calls.get(key)
         if calls is None:
             for place, offset in self.views:
-                addresses.append(addresses[place] + offset)
+                addresses.append(0 if offset is None else addresses[place] + offset)
             calls = [
                 (known[0].run, arguments(known, stream, launched.grid, fill(addresses, tensors)))
                 for launched, fill in self.steps

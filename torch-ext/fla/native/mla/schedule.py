@@ -89,7 +89,7 @@ def first_slot(lane, slots):
 
 @triton.jit
 def _program_and_lane():
-    """A program's lanes start one after another. That puts them near each other, at the same half of Hopper's L2."""
+    """In the order of launch, a program's lanes, which read the same tiles, are neighbours."""
     program, lane, lanes = tl.program_id(0), 0, tl.num_programs(1)
     if lanes > 1:
         index = tl.program_id(1) * tl.num_programs(0) + program
