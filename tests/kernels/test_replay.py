@@ -13,6 +13,7 @@ from fla_bundle.native.delta_rule.chunk import backward, forward, plan, split
 from fla_bundle.native.driver_call import driver_call
 from fla_bundle.native.hardware import Hardware, describe
 from fla_bundle.native.mla import api as mla
+from fla_bundle.native.mla import launcher  # noqa: F401 (`started` patches only what has been imported)
 from support import delta_rule as cases
 from support.delta_rule import CHUNK, FUSED, assert_same_bits, both_kinds, check, make, on, results
 
