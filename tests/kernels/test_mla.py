@@ -116,12 +116,13 @@ def test_fp8_with_descales(backend, dtype, fp8_query):
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e4m3fnuz])
-def test_every_fp8_value_is_read_exactly(backend, dtype):
+@pytest.mark.parametrize(("latent", "rope"), [(256, 0), (512, 64)])
+def test_every_fp8_value_is_read_exactly(backend, dtype, latent, rope):
     skip_if_gluon(backend, "gfx950")
-    inputs = inputs_for(backend, Case((1,)))
-    values = torch.arange(576, device=DEVICE).to(torch.uint8).view(dtype).float().nan_to_num()
+    inputs = inputs_for(backend, Case((1,), latent=latent, rope=rope))
+    values = torch.arange(latent + rope, device=DEVICE).to(torch.uint8).view(dtype).float().nan_to_num()
     out = mla_decode_fwd(**inputs | {"kv_buffer": values.to(dtype).expand(3, 1, 1, -1)}, backend=backend)
-    assert torch.equal(out.float(), values[:512].expand_as(out))
+    assert torch.equal(out.float(), values[:latent].expand_as(out))
 
 
 @pytest.mark.gpu

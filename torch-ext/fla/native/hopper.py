@@ -1,4 +1,4 @@
-"""Filling shared memory and handing it over, in Gluon kernels for Hopper."""
+"""Layouts, and filling shared memory and handing it over, in Gluon kernels for Hopper."""
 
 import triton.language as tl
 from triton.experimental import gluon
@@ -7,6 +7,12 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 MATRIX = gl.constexpr(gl.NVMMASharedLayout(128, 16))
 VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.constexpr_function
+def in_every_warp(warps):
+    """A layout of 64 numbers whose sums need no barrier."""
+    return gl.BlockedLayout([2], [32], [warps], [0])
 
 
 @gluon.jit

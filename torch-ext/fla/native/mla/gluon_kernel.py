@@ -78,7 +78,7 @@ def fetch(latent, rope, buffers, piece, start, pages, ARCH: gl.constexpr, STATIC
 
 
 @gluon.jit
-def load_query(buffers, piece, ARCH: gl.constexpr, STATIC: gl.constexpr):
+def _load_query(buffers, piece, ARCH: gl.constexpr, STATIC: gl.constexpr):
     LATENT: gl.constexpr = STATIC.latent
     o_row = rows(STATIC.rows, ARCH.query)
     latent = schedule.load_query(buffers, piece, o_row, columns(LATENT, ARCH.query), 0, LATENT, STATIC)
@@ -124,7 +124,7 @@ def attend_piece(buffers, piece, ARCH: gl.constexpr, STATIC: gl.constexpr):
 
     # Every load that depends on no other starts before the first is waited for.
     first = first_pages(buffers, piece, STAGES, ARCH, STATIC)
-    q_latent, q_rope = load_query(buffers, piece, ARCH, STATIC)
+    q_latent, q_rope = _load_query(buffers, piece, ARCH, STATIC)
     fill_ring(latents, ropes, buffers, piece, first, ARCH, STATIC)
     q_latent, q_rope, factor = fp8.fit_query(q_latent, q_rope, latents.dtype)
     DTYPE: gl.constexpr = q_latent.dtype

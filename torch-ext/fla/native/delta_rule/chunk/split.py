@@ -21,8 +21,8 @@ _ROWS = tl.constexpr(16)  # of the state, in one program of `chain`
 
 @triton.jit
 def _rows(Matrices, index, row, HEIGHT: tl.constexpr, HEADS: tl.constexpr):
-    o_tile = (row + tl.arange(0, _ROWS)[:, None]) * HEADS.BK + tl.arange(0, HEADS.BK)[None, :]
-    return Matrices + tl.cast(index, tl.int64) * (HEIGHT * HEADS.BK) + o_tile
+    o_row = row + tl.arange(0, _ROWS)[:, None]
+    return summaries.entries(Matrices, index, o_row, tl.arange(0, HEADS.BK)[None, :], HEIGHT, HEADS)
 
 
 @triton.jit(do_not_specialize=["T", "span", "slots", "has_start"])

@@ -17,8 +17,10 @@ from .walk import walk_backward, walk_map
 
 
 @triton.jit
-def _offset_entries(Offsets, index, o_value, o_key, HEADS: tl.constexpr):
-    return Offsets + tl.cast(index, tl.int64) * (HEADS.VP * HEADS.BK) + (o_value * HEADS.BK + o_key)
+def entries(Matrices, index, o_row, o_key, HEIGHT: tl.constexpr, HEADS: tl.constexpr):
+    """Pointers into one of some [HEIGHT, BK] matrices."""
+    o_entry = o_row * HEADS.BK + o_key
+    return Matrices + tl.cast(index, tl.int64) * (HEIGHT * HEADS.BK) + o_entry
 
 
 @triton.jit(do_not_specialize=["T", "span", "ends_from"])
@@ -55,11 +57,11 @@ def summarise(
     if Maps is None:
         d = tl.zeros((BV, BK), tl.float32)
         d = walk_backward(d, segment, Q, K, V, Mixers, Inverses, Scales, Tiles, None, None, HEADS, STAGES)
-        tl.store(_offset_entries(Offsets, index, o_value[:, None], o_key, HEADS), d)
+        tl.store(entries(Offsets, index, o_value[:, None], o_key, HEADS.VP, HEADS), d)
     else:
         o_row = block // ACROSS * BV + tl.arange(0, BV)[:, None]
         m, c = walk_map((o_row == o_key).to(tl.float32), segment, K, V, Inverses, Scales, Tiles, HEADS, STAGES)
-        tl.store(_offset_entries(Offsets, index, o_value[None, :], o_row, HEADS), c)
+        tl.store(entries(Offsets, index, o_value[None, :], o_row, HEADS.VP, HEADS), c)
         if block % ACROSS == 0:
             p_map = Maps + tl.cast(index, tl.int64) * (2 * BK * BK) + (o_row * BK + o_key)
             high, low = halves(m, Maps.dtype.element_ty)

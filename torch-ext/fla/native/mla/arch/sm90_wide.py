@@ -10,7 +10,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from ...hopper import VECTOR, hold, meet, publish
+from ...hopper import VECTOR, hold, in_every_warp, meet, publish
 from .. import schedule
 from ..arguments import SIZES
 from ..gluon_kernel import columns, fetch, fill_ring, first_pages, look_up, new_ring, next_stage, rows
@@ -74,7 +74,7 @@ def _land(PENDING: gl.constexpr, ARCH: gl.constexpr):
 
 @gluon.jit
 def _rescale(acc, shrink):
-    bits = shrink.load(gl.BlockedLayout([2], [32], [8], [0])).to(gl.int32, bitcast=True)
+    bits = shrink.load(in_every_warp(8)).to(gl.int32, bitcast=True)
     if gl.min(bits, 0).to(gl.float32, bitcast=True) != 1:  # one instruction, for integers
         acc *= shrink.load(_BY_ROW)[:, None]
     return acc

@@ -5,14 +5,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 
-from ....hopper import MATRIX, VECTOR, publish
+from ....hopper import MATRIX, VECTOR, in_every_warp, publish
 from .. import workspace as ws
 from ..gradients.activations import store_beta_gradient, through_gate
 from ..gradients.gdn import frexp
 from ..steps import gate_parameters
 from ..tokens import load_scalars, store_scalars
 from .copies import allocate, matrix, new_barrier
-from .operands import in_every_warp, keep, running_sum
+from .operands import keep, running_sum
 from .persistent import (
     READERS,
     TOKENS,

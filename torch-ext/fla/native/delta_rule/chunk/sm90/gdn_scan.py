@@ -18,7 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from ....hopper import MATRIX, VECTOR, hold, meet, publish
+from ....hopper import MATRIX, VECTOR, hold, in_every_warp, meet, publish
 from ....launch import launch
 from ...activations import write_strength
 from .. import workspace as ws
@@ -29,7 +29,7 @@ from ..tokens import later, load_raw_scalars, strided
 from ..walk import state_entries
 from . import square
 from .copies import TILE_BYTES, allocate, chunks_of, load_chunk, matrix, new_barriers, rows_of, store_chunk, store_rows
-from .operands import in_every_warp, keep, left, narrow, product, running_sum, widen
+from .operands import keep, left, narrow, product, running_sum, widen
 from .square import COLUMNS, ROWS, SQUARE
 
 _STATE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [8, 1], [16, 128, 16]))  # [values, keys]

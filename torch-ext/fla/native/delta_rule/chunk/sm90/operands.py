@@ -5,12 +5,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 
-@gluon.constexpr_function
-def in_every_warp(warps):
-    """A layout of 64 numbers whose sums need no barrier."""
-    return gl.BlockedLayout([2], [32], [warps], [0])
-
-
 @gluon.jit
 def _add(a, b):
     return a + b
