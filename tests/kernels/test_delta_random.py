@@ -1,9 +1,5 @@
-"""Seeded random calls against the recurrence, each made twice for the same bits.
+"""Seeded random calls against the recurrence, each made twice for the same bits."""
 
-FLA_RANDOM_CALLS sets how many there are: 500 is a thorough sweep on a GPU.
-"""
-
-import os
 import random
 
 import pytest
@@ -21,8 +17,8 @@ from support.delta_rule import (
     on,
     results,
 )
+from support.sweep import count_calls
 
-CALLS = int(os.environ.get("FLA_RANDOM_CALLS", "100" if GPU else "60"))
 EDGES = [0, 1, 2, 15, 16, 17, 63, 64, 65, 127, 128, 129]
 # What a GPU draws from, since each entry compiles the kernels again. The flag says whether the sequences are packed.
 COMPILED = [({}, False), ({}, True), (FUSED, True), (BARE, False), ({"dtype": torch.float16}, False)]
@@ -65,7 +61,7 @@ def random_call(seed):
     return on(backend, FORMS[form][kind]), x, form == "chunk" and draw.random() < 0.6
 
 
-@pytest.mark.parametrize("seed", range(CALLS))
+@pytest.mark.parametrize("seed", range(count_calls(on_gpu=100, on_cpu=60)))
 def test_a_random_call(seed):
     op, x, gradients = random_call(seed)
     first = check(op, x, gradients)
@@ -74,7 +70,7 @@ def test_a_random_call(seed):
 
 
 @pytest.mark.skipif(not GPU or torch.cuda.get_device_capability() != (9, 0), reason="needs sm90")
-@pytest.mark.parametrize("seed", range(CALLS // 2))
+@pytest.mark.parametrize("seed", range(count_calls(on_gpu=50, on_cpu=1)))
 def test_a_random_call_on_the_gluon_route(seed):
     draw = random.Random(seed)
     kind, lengths = draw.choice(list(CHUNK)), [draw.choice([*EDGES, draw.randrange(400)]) for _ in range(5)]

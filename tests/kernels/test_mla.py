@@ -14,6 +14,7 @@ from fla_bundle.native.hardware import describe
 from fla_bundle.native.mla import launcher
 from fla_bundle.native.mla.tiling import Tiling
 from support.mla import Case, assert_right, make_inputs
+from support.sweep import count_calls
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
@@ -253,7 +254,7 @@ def random_case(seed):
     )
 
 
-@pytest.mark.parametrize("seed", range(250 if ON_GPU else 4))
+@pytest.mark.parametrize("seed", range(count_calls(on_gpu=250, on_cpu=4)))
 def test_random_calls_are_right_and_repeat(backend, seed):
     fp8 = seed % 4 == 3
     inputs = inputs_for(backend, random_case(seed), torch.bfloat16 if fp8 else None)
