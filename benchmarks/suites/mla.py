@@ -13,7 +13,6 @@ from typing import Any
 
 import fla_bundle
 import torch
-from fla_bundle.native.hardware import describe, gluon_unsupported
 from harness.cases import Case, Request, Trial
 from support.mla import attention
 from torch import Tensor
@@ -83,11 +82,13 @@ def flash_mla() -> Callable[..., Tensor]:
     return decode
 
 
-def takes_gluon(shape: Shape, page_size: int, device: torch.device) -> bool:
+def takes_gluon(call: dict[str, Any]) -> bool:
     """Whether "auto" passes over the Triton route, which is then timed beside it."""
-    hardware = describe(device)
-    on_gfx950 = hardware.arch == "gfx950" and shape.heads <= 16 and page_size == 1 and not shape.fp8
-    return (hardware.arch == "sm90" or on_gfx950) and not gluon_unsupported(hardware)
+    try:
+        fla_bundle.mla_decode_fwd(**call, backend="gluon")
+    except ValueError:
+        return False
+    return True
 
 
 def setup(shape: Shape, page_size: int, device: torch.device, in_turns: bool) -> Trial:
@@ -95,7 +96,7 @@ def setup(shape: Shape, page_size: int, device: torch.device, in_turns: bool) ->
         make_calls(shape, page_size, PAGE_SETS, device) * TURNS if in_turns else make_calls(shape, page_size, 1, device)
     )
     ops: dict[str, Callable[..., Any]] = {"ours": fla_bundle.mla_decode_fwd}
-    if takes_gluon(shape, page_size, device):
+    if takes_gluon(calls[0]):
         ops["our Triton route"] = functools.partial(fla_bundle.mla_decode_fwd, backend="triton")
     if device.type == "cuda" and importlib.util.find_spec("flash_mla") and page_size == 64 and not shape.fp8:
         ops["FlashMLA"] = flash_mla()

@@ -67,9 +67,7 @@ def new_barriers(COUNT: gl.constexpr):
 
 @gluon.jit
 def new_barrier():
-    barrier = gl.allocate_shared_memory(gl.int64, [1], mbarrier.MBarrierLayout())
-    mbarrier.init(barrier, count=1)
-    return barrier
+    return new_barriers(1).index(0)
 
 
 @gluon.jit
