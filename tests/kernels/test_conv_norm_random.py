@@ -7,6 +7,8 @@ import random
 import fla_bundle as fla
 import pytest
 import torch
+from fla_bundle.native import portable
+from support.bfloat16 import bfloat16_arithmetic  # noqa: F401
 from support.layer_ops import (
     BOUNDS,
     DEVICE,
@@ -38,6 +40,13 @@ NORMS = [  # channels, bias, activation
 pytestmark = pytest.mark.parametrize("seed", range(count_calls(on_gpu=100, on_cpu=24)))
 
 
+@pytest.fixture(autouse=True)
+def bfloat16_without_a_gpu(monkeypatch, bfloat16_arithmetic):  # noqa: F811
+    """Routing keeps bfloat16 from the interpreter, which has to be taught it."""
+    if DEVICE == "cpu":
+        monkeypatch.setattr(portable, "_remembered_route", lambda *_: "triton")
+
+
 @pytest.fixture
 def draw(seed):
     torch.manual_seed(seed)
@@ -45,7 +54,7 @@ def draw(seed):
 
 
 def any_dtype(draw):
-    return draw.choice([torch.bfloat16, torch.bfloat16, torch.float32]) if DEVICE == "cuda" else torch.float32
+    return draw.choice([torch.bfloat16, torch.bfloat16, torch.float32])
 
 
 def any_length(draw):
