@@ -29,9 +29,11 @@ def _states(shape: Shape, rows: int, v_first: bool, device: torch.device) -> Ten
     return torch.randn(rows, shape.value_heads, *sizes, device=device)
 
 
-def _step(request: Request, shape: Shape, v_first: bool = False) -> Trial:
+def _step(request: Request, shape: Shape, v_first: bool = False, from_zero: bool = False) -> Trial:
     x: dict[str, Any] = make_inputs(shape, 0.1, request.device)
-    x["initial_state"] = state = _states(shape, shape.batch, v_first, request.device)
+    state = _states(shape, shape.batch, v_first, request.device)
+    if not from_zero:
+        x["initial_state"] = state
     moved = sum(tensor.nbytes for tensor in x.values()) + x["v"].nbytes + state.nbytes
     x.update(use_qk_l2norm_in_kernel=True, state_v_first=v_first)
     modules = {"ours": fla_bundle, **({"upstream": fla_bundle.ops} if request.device.type == "cuda" else {})}
@@ -84,6 +86,10 @@ def cases(request: Request) -> Iterator[Case]:
         for each in (shape, *others):
             yield Case("decode", _label(each), layers(_step, each), clock="graph", headline=each == standard)
         yield Case("decode", _label(shape) + ", V first", layers(_step, shape, True), clock="graph")
+        if not request.custom:
+            prompt = replace(shape, length=4)
+            trial = layers(functools.partial(_step, from_zero=True), prompt)
+            yield Case("decode", _label(prompt) + ", no initial state", trial, clock="graph")
         yield Case("decode-pool", _label(shape), layers(_pool, shape), clock="graph")
         single = replace(shape, batch=request.batch or 1)
         host = functools.partial(_host, request, single)

@@ -56,10 +56,12 @@ def test_recurrent_matches_and_leaves_its_inputs(backend, kind, case):
 
 
 @both_kinds
-@pytest.mark.parametrize("v_first", [False, True])
-def test_several_programs_share_a_state_as_on_a_gpu(kind, v_first):
+@pytest.mark.parametrize(
+    ("v_first", "V", "change"), [(False, 48, {}), (False, 36, {}), (False, 36, {"initial_state": None}), (True, 40, {})]
+)
+def test_several_programs_share_a_state_as_on_a_gpu(kind, v_first, V, change):
     """Left to itself, the interpreter gives a whole head to one program."""
-    x = make(kind, 2, heads=(1, 2), sizes=(100, 40), state_v_first=v_first)
+    x = make(kind, 2, heads=(1, 2), sizes=(100, V), state_v_first=v_first, **change)
     options = Options(0.1, l2norm=True, state_v_first=v_first, output_final_state=True)
     call = Call("test", Inputs(*map(x.get, Inputs._fields)), options, hardware_of("sm80"), recurrent=True)
     decoder = Decoder(call)

@@ -1,22 +1,26 @@
 """The decode kernel compiles for every target, without spills, and for no new length or batch size."""
 
+import functools
+
 import pytest
 import torch
+from fla_bundle.native.delta_rule.call import Call, Inputs, Options, Pool
+from fla_bundle.native.delta_rule.decode import Decoder
 from support.targets import NEWEST_TRITON, TARGETS, compile_elsewhere, hardware_of
 
 pytestmark = pytest.mark.targets
 
 
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def decode(hardware, x, options, pool=None):
+    Decoder(Call("test", x, options, hardware, recurrent=True), pool)(x, pool)
+
+
 def decode_steps(hardware):
-    from fla_bundle.native.delta_rule.call import Call, Inputs, Options, Pool
-    from fla_bundle.native.delta_rule.decode import Decoder
-
-    def meta(*shape, dtype=torch.bfloat16):
-        return torch.empty(shape, dtype=dtype, device="meta")
-
-    def run(x, options, pool=None):
-        Decoder(Call("test", x, options, hardware, recurrent=True), pool)(x, pool)
-
+    run = functools.partial(decode, hardware)
     for B, T in [(64, 3), (1, 4), (7, 16)]:
         qkv = meta(B, T, 2, 128), meta(B, T, 2, 128), meta(B, T, 4, 128)
         state = meta(B, 4, 128, 128, dtype=torch.float32)
@@ -38,3 +42,17 @@ def test_each_signature_compiles_once_and_fits(arch, newest):
     for kernel in kernels:
         assert kernel.spilled == 0
         assert kernel.shared <= hardware_of(arch).shared_bytes
+
+
+def steps_with_no_vectors_to_load(hardware):
+    """No state, rows of an odd size, and rows with gaps."""
+    odd, gaps = meta(2, 4, 128, 100, dtype=torch.float32), meta(2, 4, 128, 256, dtype=torch.float32)[..., ::2]
+    for T, V, state in (4, 128, None), (1, 100, None), (4, 100, odd), (4, 128, gaps):
+        keys = meta(2, T, 4, 128)
+        x = Inputs(keys, keys, meta(2, T, 4, V), keys.float(), meta(2, T, 4), initial_state=state)
+        decode(hardware, x, Options(1.0, l2norm=True, output_final_state=True))
+
+
+@pytest.mark.parametrize("arch", TARGETS)
+def test_a_state_that_is_not_loaded_in_vectors_stays_in_registers(arch):
+    assert [kernel.spilled for kernel in compile_elsewhere(arch, steps_with_no_vectors_to_load)] == [0] * 4

@@ -166,10 +166,17 @@ def decode_kernel(
 SOME_STATES, MANY_STATES = 256, 1024  # the thresholds at which another batch size compiles anew
 
 
-def tiling(hardware: Hardware, states: int, K: int, V: int, v_first: bool, one_token: bool) -> dict[str, int]:
+def _loads_vectors(source: tuple[int, ...] | None, V: int) -> bool:
+    """Whether Triton loads several neighbouring values of a K-first state at once, given its strides."""
+    return source is not None and source[3] == 1 and all(n % 16 == 0 for n in (*source[:3], V))
+
+
+def tiling(
+    hardware: Hardware, states: int, K: int, V: int, v_first: bool, vectors: bool, one_token: bool
+) -> dict[str, int]:
     """How the states of all sequences and heads are cut into programs.
 
-    The choices were timed on an H100 at K = V = 128. Other sizes keep the number of elements in a tile.
+    The choices were timed on an H100 with an initial state and K = V = 128. Other sizes keep a tile's area.
     """
     if one_token and states >= MANY_STATES:  # bound by memory, which K-first states use best in long rows
         columns, warps = (32, 4) if v_first else (64, 4)
@@ -179,6 +186,8 @@ def tiling(hardware: Hardware, states: int, K: int, V: int, v_first: bool, one_t
         columns, warps = 16, 1
     else:  # every token reduces over K, which is cheapest in one warp
         columns, warps = 8 if v_first else 32, 1
+    if not (v_first or vectors):  # a thread then gets one column, and a long one spills
+        columns = min(columns, 8 * warps)
     BK, BV = triton.next_power_of_2(K), triton.next_power_of_2(V)
     if hardware.kind != "interpreter":
         BV = min(BV, max(columns * 128 // BK, 4))
@@ -216,7 +225,7 @@ class Decoder:
         source = None if x.initial_state is None else _k_first(x.initial_state.stride(), v_first)
         target = source if pool is not None else _k_first((HV * K * V, K * V, shape[2], 1), v_first)
         kda, one_token = x.g.ndim == 4, T == 1 and x.cu_seqlens is None
-        tiles = tiling(call.hardware, N * HV, K, V, v_first, one_token)
+        tiles = tiling(call.hardware, N * HV, K, V, v_first, _loads_vectors(source, V), one_token)
         self.launch = Relaunch(
             decode_kernel,
             x.q.device,
