@@ -13,8 +13,10 @@ from typing import Any
 
 import fla_bundle
 import torch
+from fla_bundle.native.hardware import describe
+from fla_bundle.native.mla.routes import gluon_route_unsupported
 from harness.cases import Case, Request, Trial
-from support.mla import attention
+from support.mla import attention, meta_call
 from torch import Tensor
 
 OPS = {"mla": "MLA decode", "mla_host": "MLA decode, host time of an eager call"}
@@ -84,11 +86,8 @@ def flash_mla() -> Callable[..., Tensor]:
 
 def takes_gluon(call: dict[str, Any]) -> bool:
     """Whether "auto" passes over the Triton route, which is then timed beside it."""
-    try:
-        fla_bundle.mla_decode_fwd(**call, backend="gluon")
-    except ValueError:
-        return False
-    return True
+    checked = meta_call(**call, backend="gluon")  # no timed call names this backend, so none shares its recording
+    return not gluon_route_unsupported(checked, describe(checked.q.device))
 
 
 def setup(shape: Shape, page_size: int, device: torch.device, in_turns: bool) -> Trial:
