@@ -16,18 +16,14 @@ from support import delta_rule as cases
 from support import gluon_model
 from support.bfloat16 import bfloat16_arithmetic  # noqa: F401
 from support.delta_rule import BOUNDED, FUSED, GPU, TOKENS
-from support.targets import compile_elsewhere
+from support.targets import compile_elsewhere, meta
 
 HOPPER = Hardware("cuda", "sm90", 132, 227 * 1024, (3, 6))
 
 
-def empty(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, dtype=dtype, device="meta")
-
-
 def make_call(kda=False, K=128, V=128, dtype=torch.bfloat16, hardware=HOPPER, recurrent=False, l2norm=True, **tensors):
-    q, v = empty(1, 100, 64 if kda else 32, K, dtype=dtype), empty(1, 100, 64, V, dtype=dtype)
-    x = Inputs(q, q, v, empty(1, 100, 64, *[K] * kda, dtype=torch.float32), empty(1, 100, 64))._replace(**tensors)
+    q, v = meta(1, 100, 64 if kda else 32, K, dtype=dtype), meta(1, 100, 64, V, dtype=dtype)
+    x = Inputs(q, q, v, meta(1, 100, 64, *[K] * kda, dtype=torch.float32), meta(1, 100, 64))._replace(**tensors)
     fused = {"gate_activation": True, "beta_sigmoid": 2.0} if x.A_log is not None else {}
     return Call("op", x, Options(0.1, l2norm=l2norm, **fused), hardware, recurrent)
 
@@ -37,8 +33,8 @@ def make_call(kda=False, K=128, V=128, dtype=torch.bfloat16, hardware=HOPPER, re
     [
         ({"hardware": dataclasses.replace(HOPPER, arch="sm100")}, "needs sm90"),
         ({"hardware": dataclasses.replace(HOPPER, triton=(3, 7))}, "needs Triton"),
-        ({"g": empty(1, 100, 64, 128), "l2norm": False}, "grouped value heads"),
-        ({"g": empty(1, 100, 64, dtype=torch.float64)}, "32 bits"),
+        ({"g": meta(1, 100, 64, 128), "l2norm": False}, "grouped value heads"),
+        ({"g": meta(1, 100, 64, dtype=torch.float64)}, "32 bits"),
         ({"dtype": torch.float16}, "bfloat16"),
         ({"K": 64}, "K=64"),
         ({"K": 100}, "K=100"),
@@ -67,15 +63,15 @@ def test_each_broken_condition_is_refused(change, reason):
 )
 def test_only_a_full_gpu_takes_the_fused_kernel_whatever_the_length(batch, heads, options, fused):
     for length in 1, 100_000:
-        tokens = empty(batch, length, heads, 128)
+        tokens = meta(batch, length, heads, 128)
         x, chosen = Inputs(tokens, tokens, tokens, *[tokens[..., 0]] * 2), {"l2norm": True, "gluon": True, **options}
         assert plan.make_plan(x, Options(0.1, **chosen), HOPPER).fused == fused
 
 
 def launches(hardware, kda):
     """The plainest call, then one with every option."""
-    every = {"A_log": empty(64), "dt_bias": empty(64 * 96 if kda else 64)}
-    for change in {}, {**every, "K": 96, "cu_seqlens": empty(3, dtype=torch.int32)}:
+    every = {"A_log": meta(64), "dt_bias": meta(64 * 96 if kda else 64)}
+    for change in {}, {**every, "K": 96, "cu_seqlens": meta(3, dtype=torch.int32)}:
         call = make_call(kda, hardware=hardware, **change)
         routes.backward("gluon", call, call.x.v, None)
     routes.forward("gluon", call)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from fla_bundle.native import portable
 from support.bfloat16 import bfloat16_arithmetic  # noqa: F401
+from support.delta_rule import assert_same_bits
 from support.layer_ops import (
     BOUNDS,
     DEVICE,
@@ -69,9 +70,8 @@ def activations(draw, batch, channels, tokens, dtype):
 
 
 def assert_right_and_repeats(ours, reference, inputs, cotangent):
-    assert_matches(ours, reference, inputs, cotangent)
-    first, second = (with_gradients(ours, inputs, cotangent) for _ in range(2))
-    assert [name for name in first if not torch.equal(first[name], second[name])] == []
+    first = assert_matches(ours, reference, inputs, cotangent)
+    assert_same_bits(with_gradients(ours, inputs, cotangent), first)
 
 
 def test_a_random_convolution(draw):

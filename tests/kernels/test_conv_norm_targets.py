@@ -4,13 +4,9 @@ import pytest
 import torch
 from fla_bundle.native.hardware import Hardware
 from fla_bundle.native.portable import choose_route
-from support.targets import NEWEST_TRITON, TARGETS, compile_elsewhere, hardware_of
+from support.targets import NEWEST_TRITON, TARGETS, compile_elsewhere, hardware_of, meta
 
 pytestmark = pytest.mark.targets
-
-
-def meta(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def model_launches(hardware, lengths):

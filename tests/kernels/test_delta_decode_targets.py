@@ -1,18 +1,12 @@
 """The decode kernel compiles for every target, without spills, and for no new length or batch size."""
 
-import functools
-
 import pytest
 import torch
 from fla_bundle.native.delta_rule.call import Call, Inputs, Options, Pool
 from fla_bundle.native.delta_rule.decode import Decoder
-from support.targets import NEWEST_TRITON, TARGETS, compile_elsewhere, hardware_of
+from support.targets import NEWEST_TRITON, TARGETS, compile_elsewhere, hardware_of, meta
 
 pytestmark = pytest.mark.targets
-
-
-def meta(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def decode(hardware, x, options, pool=None):
@@ -20,17 +14,17 @@ def decode(hardware, x, options, pool=None):
 
 
 def decode_steps(hardware):
-    run = functools.partial(decode, hardware)
     for B, T in [(64, 3), (1, 4), (7, 16)]:
         qkv = meta(B, T, 2, 128), meta(B, T, 2, 128), meta(B, T, 4, 128)
         state = meta(B, 4, 128, 128, dtype=torch.float32)
-        run(Inputs(*qkv, meta(B, T, 4), meta(B, T, 4), initial_state=state), Options(1.0, output_final_state=True))
+        x = Inputs(*qkv, meta(B, T, 4), meta(B, T, 4), initial_state=state)
+        decode(hardware, x, Options(1.0, output_final_state=True))
 
         qkv = meta(1, T, 2, 96), meta(1, T, 2, 96), meta(1, T, 4, 192)
         rest = meta(4), meta(4 * 96), meta(9, 4, 192, 96), meta(B + 1, dtype=torch.int32)
         fused = Options(1.0, l2norm=True, gate_activation=True, lower_bound=-5.0, beta_sigmoid=1.0, state_v_first=True)
         pool = Pool(meta(B, dtype=torch.int32), meta(1, T, dtype=torch.int64))
-        run(Inputs(*qkv, meta(1, T, 4, 96), meta(1, T, 4), *rest), fused, pool)
+        decode(hardware, Inputs(*qkv, meta(1, T, 4, 96), meta(1, T, 4), *rest), fused, pool)
 
 
 @pytest.mark.parametrize(("arch", "newest"), [*((arch, False) for arch in TARGETS), ("sm90", True)], ids=str)

@@ -14,15 +14,12 @@ from fla_bundle.native.mla import api, launcher
 from fla_bundle.native.mla.routes import choose_route
 from fla_bundle.native.mla.splits import plan
 from support.mla import Case, assert_right, make_inputs, meta_call, meta_inputs
+from support.targets import meta
 
 GFX950 = Hardware("rocm", "gfx950", 256, 160 << 10, (3, 6))
 SM90 = Hardware("cuda", "sm90", 132, 227 << 10, (3, 6))
 SM80 = Hardware("cuda", "sm80", 108, 163 << 10, (3, 6))
 BACKENDS = ["auto", "gluon", "triton", "torch"]
-
-
-def meta(*shape, dtype=torch.bfloat16):
-    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def every_other(*shape, dtype=torch.bfloat16):

@@ -38,6 +38,7 @@ def assert_matches(function, reference, inputs, cotangent):
     for name, expected in with_gradients(reference, inputs, cotangent, torch.float64).items():
         assert got[name].dtype == inputs.get(name, inputs["x"]).dtype
         assert relative_error(got[name], expected) < BOUNDS[inputs["x"].dtype], name
+    return got
 
 
 def convolution(x, weight, bias=None, initial_state=None, activation=None, dilation=1, lengths=None):

@@ -18,6 +18,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from unittest import mock
 
+import torch
+
 from support.bundle import ROOT, import_source_tree
 
 # arch: processors, shared memory of one program in KiB
@@ -41,6 +43,10 @@ class Compiled:
     spilled: int  # bytes for each thread
     assembly: str  # PTX or AMDGCN
     tensor_memory: int  # columns, of Blackwell's 512
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def hardware_of(arch):
