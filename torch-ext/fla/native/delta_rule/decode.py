@@ -105,8 +105,9 @@ def decode_kernel(
         row = tl.load(state_indices + sequence).to(tl.int64)
         live = (row >= 0) & (row < rows)
         m_state &= live
-    if source is None:
-        b_state = tl.zeros([BK, BV], tl.float32)
+    if source is None:  # zeros from a load that is masked off: `tl.zeros` would give each thread one long column
+        p_state = _tile(o.to(tl.pointer_type(tl.float32)), source_strides, row, head, o_k, o_v)
+        b_state = tl.load(p_state, m_state & (rows < 0), other=0)
     else:
         p_state = _tile(source, source_strides, row, head, o_k, o_v)
         b_state = tl.load(p_state, m_state, other=0).to(tl.float32)
@@ -166,9 +167,9 @@ def decode_kernel(
 SOME_STATES, MANY_STATES = 256, 1024  # the thresholds at which another batch size compiles anew
 
 
-def _loads_vectors(source: tuple[int, ...] | None, V: int) -> bool:
+def _loads_vectors(source: tuple[int, ...], V: int) -> bool:
     """Whether Triton loads several neighbouring values of a K-first state at once, given its strides."""
-    return source is not None and source[3] == 1 and all(n % 16 == 0 for n in (*source[:3], V))
+    return source[3] == 1 and all(n % 16 == 0 for n in (*source[:3], V))
 
 
 def tiling(
@@ -176,7 +177,7 @@ def tiling(
 ) -> dict[str, int]:
     """How the states of all sequences and heads are cut into programs.
 
-    The choices were timed on an H100 with an initial state and K = V = 128. Other sizes keep a tile's area.
+    The choices were timed on an H100 with K = V = 128. Other sizes keep a tile's area.
     """
     if one_token and states >= MANY_STATES:  # bound by memory, which K-first states use best in long rows
         columns, warps = (32, 4) if v_first else (64, 4)
@@ -222,8 +223,9 @@ class Decoder:
         # No program writes the tokens that lie outside all sequences.
         self.allocate = torch.empty if x.cu_seqlens is None else torch.zeros
 
-        source = None if x.initial_state is None else _k_first(x.initial_state.stride(), v_first)
-        target = source if pool is not None else _k_first((HV * K * V, K * V, shape[2], 1), v_first)
+        dense = _k_first((HV * K * V, K * V, shape[2], 1), v_first)
+        source = dense if x.initial_state is None else _k_first(x.initial_state.stride(), v_first)
+        target = dense if pool is None else source
         kda, one_token = x.g.ndim == 4, T == 1 and x.cu_seqlens is None
         tiles = tiling(call.hardware, N * HV, K, V, v_first, _loads_vectors(source, V), one_token)
         self.launch = Relaunch(
