@@ -91,6 +91,18 @@ def test_long_contexts(backend, length, heads, monkeypatch):
     check(backend, inputs_for(backend, Case((length,), queries=1 if heads == 16 else 2, heads=heads, **NARROW)))
 
 
+@pytest.mark.parametrize(("sequences", "pieces"), [(1, 8), (2, 4), (3, 2)])
+def test_equal_contexts_are_cut_into_equal_pieces(sequences, pieces, monkeypatch):
+    """With q = 0, a piece's LSE counts its keys."""
+    plan, workspace, made = launcher.splits.plan, launcher._workspace, []
+    monkeypatch.setattr(launcher.splits, "plan", lambda *a, **k: plan(*a, **k | {"resident": sequences * pieces}))
+    monkeypatch.setattr(launcher, "_workspace", lambda *a: made.append(workspace(*a)) or made[-1])
+    inputs = inputs_for("triton", Case((128 * pieces,) * sequences, **NARROW))
+    inputs["q"].zero_()
+    check("triton", inputs)
+    assert made[0].part_lse[: sequences * pieces, 0].exp2().round().tolist() == [128] * (sequences * pieces)
+
+
 @pytest.mark.parametrize(("dtype", "heads"), [(torch.float16, 16), (torch.float16, 64), (torch.float32, 16)])
 def test_other_dtypes(backend, dtype, heads):
     if dtype == torch.float32:

@@ -1,8 +1,9 @@
 """Dealing out the work on the device, and the steps round the inner loop. The Triton and Gluon kernels both call these.
 
 Lay the tasks (see `splits.py`) end to end, each `steps` long: one step for each tile of its context, after one that
-stands for the cost of starting it. Of `total` steps, program p of `active` takes those from `p * total // active` on.
-With explicit splits a task has that many steps, and each program takes one. A program's share of a task is a *piece*.
+stands for the cost of starting it. Of `total` steps, program p of `active` takes those from `p * total / active` on.
+That is rounded up, so that the step with no tile comes on top of an equal share. With explicit splits a task has that
+many steps, and each program takes one. A program's share of a task is a *piece*.
 
 A piece that is a whole task writes the result. Any other writes its own softmax-weighted mean and LSE to a slot of the
 workspace, with a record for `combine.py`. Slot p is for the piece with which program p starts, slot `programs + p` for
@@ -73,12 +74,13 @@ def _passed(costs, step):
 
 @triton.jit
 def _share(index, total, parts):
-    return (tl.cast(index, tl.int64) * total // parts).to(tl.int32)
+    """index * total / parts, rounded up. The usual way to write that spills more."""
+    return total - (tl.cast(parts - index, tl.int64) * total // parts).to(tl.int32)
 
 
 @triton.jit
 def _owner(step, total, active):
-    return ((tl.cast(step + 1, tl.int64) * active - 1) // total).to(tl.int32)
+    return (tl.cast(step, tl.int64) * active // total).to(tl.int32)
 
 
 @triton.jit
@@ -298,5 +300,9 @@ def finish(buffers, piece, acc, peak, mass, o_row, o_channel, DTYPE: tl.constexp
         store_lse(results, row, lse, m_row, STATIC)
     else:
         p_part = results.parts + piece.slot.to(tl.int64) * (STATIC.rows * STATIC.latent_width)
-        tl.store(p_part + o_row[:, None] * STATIC.latent_width + o_channel[None, :], mean, m_row[:, None])
+        p_mean = p_part + o_row[:, None] * STATIC.latent_width + o_channel[None, :]
+        # The cache streams through L2, and would push an early piece out before the merge reads it and drops it.
+        # An FP8 cache has twice the programs, and a task in over 256 pieces is not dropped.
+        KEEP: tl.constexpr = STATIC.overlap and buffers.latent.base.dtype.element_ty.primitive_bitwidth > 8
+        tl.store(p_mean, mean, m_row[:, None], eviction_policy="evict_last" if KEEP else "")
         tl.store(results.part_lse + piece.slot.to(tl.int64) * STATIC.rows + o_row, lse, m_row)
