@@ -113,6 +113,21 @@ def summary(row: dict[str, Any]) -> str:
     return "\n".join("    " + line for line in lines)
 
 
+def warm_job(case: Case, ours: bool, only: list[str] | None, device: torch.device) -> bool:
+    """Whether all of its contenders ran."""
+    ran = True
+    for name, run in case.setup().contenders.items():
+        if (name == "ours") == ours and (not only or name in only):
+            try:
+                run()
+                wait(device)
+                print(f"warmed {case.op} {case.shape}: {name}", flush=True)
+            except Exception as error:
+                print(f"FAILED {case.op} {case.shape}: {name}: {type(error).__name__}: {error}", flush=True)
+                ran = False
+    return ran
+
+
 def warm(cases: list[Case], args: argparse.Namespace, device: torch.device) -> int:
     """Runs each contender once. A job is one shape, for ours or for all the others."""
     if args.worker is None:
@@ -122,15 +137,8 @@ def warm(cases: list[Case], args: argparse.Namespace, device: torch.device) -> i
     sides = [ours for ours in (True, False) if not args.only or any((name == "ours") == ours for name in args.only)]
     jobs, failed = [(case, ours) for ours in sides for case in shapes.values()], False
     for case, ours in jobs[args.worker :: args.warm]:
-        for name, run in case.setup().contenders.items():
-            if (name == "ours") == ours and (not args.only or name in args.only):
-                try:
-                    run()
-                    wait(device)
-                    print(f"warmed {case.op} {case.shape}: {name}", flush=True)
-                except Exception as error:
-                    print(f"FAILED {case.op} {case.shape}: {name}: {type(error).__name__}: {error}", flush=True)
-                    failed |= ours
+        failed |= not warm_job(case, ours, args.only, device) and ours
+        torch.cuda.empty_cache()  # the workers share the card
     return int(failed)
 
 

@@ -33,6 +33,13 @@ def test_a_shape_from_the_command_line_is_timed_checked_and_written(tmp_path):
     assert all(row["results"]["ours"]["right"] and row["results"]["ours"]["ms"] > 0 for row in run["rows"])
 
 
+def test_warming_runs_each_shape_once_among_its_workers():
+    sizes = ["--batch", "1", "--length", "1", "--heads", "1", "--value-heads", "1", "--key-size", "16"]
+    done = command("run.py", "--op", "decode-host", "--only", "ours", "--warm", "2", *sizes)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.count("warmed decode-host GDN") == done.stdout.count("warmed decode-host KDA") == 1
+
+
 @pytest.mark.parametrize("spoilt", range(7))
 @pytest.mark.parametrize("factor", [1.02, torch.nan])
 def test_an_error_in_any_output_or_gradient_is_caught(spoilt, factor, monkeypatch):
