@@ -22,7 +22,7 @@ def calls(monkeypatch):
     import fla_bundle as fla
     from fla_bundle.native.conv import api as conv
     from fla_bundle.native.delta_rule import api as delta_rule
-    from fla_bundle.native.models import latent_attention
+    from fla_bundle.native.integrations.transformers import latent_attention
     from fla_bundle.native.norm import api as norm
 
     counts = collections.Counter()

@@ -1,10 +1,12 @@
 """The MLA layers against transformers' own attention, which expands the cache."""
 
+import fla_bundle as fla
+import peft
 import pytest
 import torch
 import transformers
 from support.layer_ops import DEVICE, relative_error
-from support.models import BOUND, HIDDEN, LATENT, build, cache_keyword, switched, tokens, without_interpreter
+from support.models import BOUND, CACHE, HIDDEN, LATENT, build, cache_keyword, switched, tokens, without_interpreter
 
 
 @pytest.fixture(autouse=True)
@@ -14,7 +16,7 @@ def _quick_inference():
 
 
 def attention_of(model):
-    return model.model.layers[-1].self_attn
+    return [module for module in model.modules() if hasattr(module, "kv_b_proj")][-1]
 
 
 def continuation(model, steps, mask=None, cache=None, **kwargs):
@@ -25,7 +27,7 @@ def continuation(model, steps, mask=None, cache=None, **kwargs):
     for piece in ids.split([12, *steps], 1):
         seen += piece.shape[1]
         visible = None if mask is None else mask[:, :seen]
-        logits.append(model(piece, attention_mask=visible, past_key_values=cache, use_cache=True, **kwargs).logits)
+        logits.append(model(piece, attention_mask=visible, **{CACHE: cache}, **kwargs).logits)
     return torch.cat(logits[1:], 1)
 
 
@@ -38,7 +40,7 @@ def ragged_mask():
 @pytest.mark.parametrize("name", LATENT)
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("masked", [False, True])
-def test_decoding_never_expands_the_cache(name, attention, masked, monkeypatch):
+def test_decoding_never_expands_the_cache(name, attention, masked, monkeypatch, calls):
     model, mask, steps = build(name, attention), ragged_mask() if masked else None, [1, 1, 4, 1]
     expected = continuation(model, steps, mask)
     module, expanded = attention_of(model), []
@@ -46,7 +48,7 @@ def test_decoding_never_expands_the_cache(name, attention, masked, monkeypatch):
     monkeypatch.setattr(module, "expand_kv", lambda *kv: expanded.append(kv[0].shape[2]) or expand(*kv))
     with switched(model):
         assert relative_error(continuation(model, steps, mask), expected) < BOUND
-    assert expanded == [12]
+    assert expanded == [12] and calls["mla_decode_fwd"] >= len(steps)
 
 
 @pytest.mark.parametrize(
@@ -136,20 +138,93 @@ class Adapted(torch.nn.Linear):
         return 2 * super().forward(x)
 
 
-@pytest.mark.parametrize("change", ["adapter", "hook", "gradients", "attention weights"])
-def test_what_absorbing_would_lose_is_left_to_transformers(change, calls):
-    model = build("deepseek_v3", "eager", num_hidden_layers=1)
+def change_projection(model, change):
     projection = attention_of(model).kv_b_proj
-    if change == "adapter":
+    if change == "adapted":
         projection.__class__ = Adapted
     elif change == "hook":
         projection.register_forward_hook(lambda module, inputs, output: 2 * output)
-    kwargs = {"output_attentions": True} if change == "attention weights" else {}
-    with torch.set_grad_enabled(change == "gradients"):
+    elif change == "variant":
+        with_lora(model, use_dora=True)
+
+
+def with_lora(model, **settings):
+    return peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False, **settings))
+
+
+@pytest.mark.parametrize("change", ["adapted", "hook", "variant"])
+def test_the_report_says_why_a_projection_cannot_be_absorbed(change, calls):
+    model = build("deepseek_v3", num_hidden_layers=1)
+    change_projection(model, change)
+    expected = continuation(model, [1])
+    with switched(model) as report:
+        assert torch.equal(continuation(model, [1]), expected)
+        assert not report.replaced and change in report.left_alone["model.layers.0.self_attn"]
+    assert not calls
+
+
+def test_a_projection_that_changes_after_the_switch_gets_a_warning(calls):
+    model = build("deepseek_v3", num_hidden_layers=1)
+    with switched(model), pytest.warns(UserWarning, match="kv_b_proj has a hook"):
+        change_projection(model, "hook")
+        got = continuation(model, [1])
+    assert torch.equal(got, continuation(model, [1])) and not calls
+
+
+@pytest.mark.parametrize("need", ["gradients", "attention weights"])
+def test_what_absorbing_would_lose_is_left_to_transformers(need, calls):
+    model = build("deepseek_v3", "eager", num_hidden_layers=1)
+    kwargs = {"output_attentions": True} if need == "attention weights" else {}
+    with torch.set_grad_enabled(need == "gradients"):
         expected = continuation(model, [1], **kwargs)
         with switched(model):
             assert torch.equal(continuation(model, [1], **kwargs), expected)
     assert not calls
+
+
+def test_lora_on_every_linear_layer_decodes_on_our_kernel(calls):
+    model = build("deepseek_v3")
+    plain, adapted = continuation(model, [1, 2]), with_lora(model).eval()
+    expected = continuation(adapted, [1, 2])
+    assert relative_error(plain, expected) > 0.1
+    with switched(adapted) as report:
+        assert relative_error(continuation(adapted, [1, 2]), expected) < BOUND
+        with adapted.disable_adapter():
+            assert relative_error(continuation(adapted, [1, 2]), plain) < BOUND
+        assert len(report.replaced) == 2 and not report.left_alone
+    assert calls["mla_decode_fwd"] == 8
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@pytest.mark.parametrize("new", [1, 3])
+def test_an_additive_mask_is_added(attention, new):
+    model, ids = build("deepseek_v3", attention), tokens(2, 12 + new)
+    bias = -2 * torch.rand(2, 1, new, 12 + new, device=DEVICE)
+    bias[..., 5] = torch.finfo(bias.dtype).min
+
+    def step():
+        cache = {CACHE: transformers.DynamicCache(config=model.config)}
+        model(ids[:, :12], **cache)
+        return model(ids[:, 12:], attention_mask=bias, **cache).logits
+
+    expected, expanded, expand = step(), [], attention_of(model).expand_kv
+    attention_of(model).expand_kv = lambda *kv: expanded.append(kv[0].shape[2]) or expand(*kv)
+    with switched(model):
+        assert relative_error(step(), expected) < BOUND
+    assert expanded == [12]
+
+
+def test_sparse_attention_and_remote_code_keep_their_own(calls):
+    with pytest.raises(ValueError, match=r"layers\.0\.self_attn: it attends sparsely"):
+        fla.kernelize(build("deepseek_v32"))
+    model = build("kimi_linear")
+    own = type(attention_of(model))
+    members = {"forward": lambda self, *args, **kwargs: own.forward(self, *args, **kwargs)}
+    attention_of(model).__class__ = type(own.__name__, (own,), members)
+    with switched(model) as report:
+        continuation(model, [1])
+        assert "has not been checked" in report.left_alone["model.layers.1.self_attn"]
+    assert calls["fused_recurrent_kda"] and not calls["mla_decode_fwd"]
 
 
 def test_decoding_under_autocast(calls):

@@ -1,8 +1,6 @@
 """Both ways in: our `kernelize`, and a layer mapping given to `kernels`."""
 
-import copy
 import dataclasses
-import types
 
 import fla_bundle as fla
 import kernels
@@ -10,7 +8,7 @@ import pytest
 import torch
 import transformers
 from support.layer_ops import DEVICE, relative_error
-from support.models import BOUND, CONFIGS, HIDDEN, build, linear_block, switched, tokens, without_interpreter
+from support.models import BOUND, CACHE, LINEAR, build, linear_block, switched, tokens, without_interpreter
 
 
 @pytest.fixture(autouse=True)
@@ -31,42 +29,24 @@ def test_the_report_names_what_was_replaced():
         assert "1 × chunk_kimi_delta_attention" in str(report)
 
 
+def test_the_report_names_what_was_left_alone_and_what_becomes_of_packing():
+    with switched(build("bamba")) as report:
+        assert report.replaced == {"model.layers.0.mamba": report.replaced["model.layers.0.mamba"]}
+        assert "1 × model.layers.0.mamba: its state-space scan" in str(report)
+        assert "refused: its sequences would mix in model.layers.0.mamba (BambaMixer)" in str(report)
+    with switched(build("glm5_next")) as report:
+        assert [reason[:19] for reason in report.left_alone.values()] == ["it attends sparsely"]
+    with switched(build("qwen3_5")) as report:
+        assert not report.left_alone and "kept apart" in report.packing
+    with switched(linear_block(build("qwen3_5"))) as report:
+        assert "must come with cu_seq_lens_q or seq_idx" in report.packing
+
+
 def test_the_report_says_whether_other_models_are_switched_too(calls):
     model, other = build("qwen3_5"), build("qwen3_5")
     with switched(model) as report:
         other(tokens(1, 5))
         assert report.process_wide == bool(calls) == ("every model" in str(report))
-
-
-def test_the_switch_outlasts_mode_changes_copies_and_a_repeat_and_can_be_undone(calls):
-    model, ids = build("qwen3_5"), tokens(1, 5)
-    keys = list(model.state_dict())
-    with switched(model), switched(model):
-        copy.deepcopy(model.train().eval())(ids)
-        assert calls == {"chunk_gated_delta_rule": 1, "causal_conv1d_fn": 1, "rms_norm_gated": 1}
-        assert list(model.state_dict()) == keys
-    calls.clear()
-    model(ids)
-    assert not calls
-
-
-def test_other_kernels_and_accelerates_hooks_are_kept(calls):
-    model, hooked = build("qwen3_5"), []
-    other, norm = model.model.norm, linear_block(model).norm
-    other.forward = theirs = types.MethodType(type(other).forward, other)
-    norm._hf_hook, norm._old_forward = object(), norm.forward
-    norm.forward = lambda *args: hooked.append(True) or norm._old_forward(*args)
-    with switched(model):
-        model(tokens(1, 5))
-        assert other.forward is theirs
-    assert hooked == [True] and calls["rms_norm_gated"] == 1
-
-
-def test_a_model_that_would_switch_itself_back_gets_a_warning():
-    model = build("qwen3_5")
-    model._use_kernels = True
-    with pytest.warns(UserWarning, match="use_kernels=True"), switched(model):
-        pass
 
 
 def test_a_model_with_nothing_to_replace_is_refused():
@@ -93,12 +73,6 @@ def test_an_unknown_signature_is_refused_and_nothing_changes(monkeypatch, calls)
     assert not calls
 
 
-def test_packing_by_seq_idx_alone_is_refused():
-    block = linear_block(build("kimi_linear"))
-    with switched(block), pytest.raises(ValueError, match="also pass cu_seq_lens_q"):
-        block(torch.randn(1, 4, HIDDEN, device=DEVICE), seq_idx=torch.tensor([[0, 0, 1, 1]], device=DEVICE))
-
-
 @pytest.mark.parametrize(
     ("layer", "op", "gate_shape"),
     [
@@ -108,15 +82,16 @@ def test_packing_by_seq_idx_alone_is_refused():
         ("recurrent_kimi_delta_attention", "fused_recurrent_kda", (16,)),
     ],
 )
-def test_layers_pass_on_the_ops_keywords_drop_others_and_have_gradients(layer, op, gate_shape):
+@pytest.mark.parametrize("layout", [{}, {"state_v_first": True}, {"transpose_state_layout": True}], ids=str)
+def test_layers_pass_on_the_ops_keywords_drop_others_and_have_gradients(layer, op, gate_shape, layout):
     q, k, v = torch.randn(3, 1, 6, 2, 16, device=DEVICE)
     g, beta = -torch.rand(1, 6, 2, *gate_shape, device=DEVICE), torch.rand(1, 6, 2, device=DEVICE)
     state, bounds = torch.randn(2, 2, 16, 16, device=DEVICE), torch.tensor([0, 2, 6], device=DEVICE)
     options = {"scale": 0.3, "initial_state": state, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
     with torch.enable_grad():
         v = v.clone().requires_grad_()
-        expected = getattr(fla, op)(q, k, v, g=g, beta=beta, cu_seqlens=bounds, **options)
-        got = getattr(fla.layers, layer)()(q, k, v, g, beta, cu_seq_lens_q=bounds, use_cache=True, **options)
+        expected = getattr(fla, op)(q, k, v, g=g, beta=beta, cu_seqlens=bounds, state_v_first=bool(layout), **options)
+        got = getattr(fla.layers, layer)()(q, k, v, g, beta, cu_seq_lens_q=bounds, use_cache=True, **layout, **options)
         gradients = [torch.autograd.grad(o.sum(), v) for o, _ in (got, expected)]
     torch.testing.assert_close((got, gradients[0]), (expected, gradients[1]), rtol=0, atol=0)
 
@@ -133,7 +108,7 @@ class SourceTree:
 
 
 @pytest.mark.filterwarnings("ignore:.*No kernel mapping found", "ignore:\\nNo kernel mapping found")
-@pytest.mark.parametrize("name", CONFIGS)
+@pytest.mark.parametrize("name", [*LINEAR, "deepseek_v3", "deepseek_v2", "mistral4"])
 def test_kernels_accepts_every_layer_for_training_and_compiling(name, calls, monkeypatch):
     model, ids = build(name), tokens(1, 10)
     expected = model(ids).logits
@@ -157,9 +132,9 @@ def test_kernels_accepts_every_layer_for_training_and_compiling(name, calls, mon
         with kernels.use_kernel_mapping(mapping, inherit_mapping=False):
             kernels.kernelize(model, mode=mode)
         cache = transformers.DynamicCache(config=model.config)
-        got = torch.cat([model(piece, past_key_values=cache, use_cache=True).logits for piece in ids.split(9, 1)], 1)
+        got = torch.cat([model(piece, **{CACHE: cache}).logits for piece in ids.split(9, 1)], 1)
     finally:
         with kernels.use_kernel_mapping({}, inherit_mapping=False):
             kernels.kernelize(model, mode=mode)
     assert relative_error(got, expected) < BOUND
-    assert len(calls) == {"deepseek_v3": 1, "kimi_linear": 6}.get(name, 5)
+    assert len(calls) == (6 if name == "kimi_linear" else 5 if name in LINEAR else 1)

@@ -11,8 +11,8 @@ from .native.delta_rule.api import (
     kda_update,
 )
 from .native.delta_rule.cp_context import build_cp_context
+from .native.integrations.transformers.kernelize import kernelize
 from .native.mla.api import mla_decode_fwd
-from .native.models.switch import kernelize
 from .native.norm.api import rms_norm_gated
 from .native.vendored import attribute as __getattr__  # noqa: F401
 

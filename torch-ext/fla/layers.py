@@ -11,14 +11,17 @@ from torch import Tensor, nn
 
 from .native.conv import api as _conv
 from .native.delta_rule import api as _delta_rule
-from .native.models import keywords as _keywords
-from .native.models import latent_attention as _latent_attention
+from .native.integrations.transformers import keywords as _keywords
+from .native.integrations.transformers import latent_attention as _latent_attention
+from .native.integrations.transformers.subclasses import own_forward as _own_forward
 from .native.norm import api as _norm
 
 __all__ = [
+    "DeepseekV2Attention",
     "DeepseekV3Attention",
     "FusedRMSNormGated",
     "KimiLinearAttention",
+    "Mistral4Attention",
     "causal_conv1d_fn",
     "causal_conv1d_fn_without_dilation",
     "causal_conv1d_update",
@@ -51,10 +54,16 @@ class chunk_gated_delta_rule(nn.Module):
         use_qk_l2norm_in_kernel: bool = False,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        options = _keywords.for_delta_rule(
-            _CHUNK_GDN, kwargs, initial_state, output_final_state, use_qk_l2norm_in_kernel
+        return _keywords.run_delta_rule(
+            _delta_rule.chunk_gated_delta_rule,
+            _CHUNK_GDN,
+            (query, key, value, g, beta),
+            kwargs,
+            chunk_size=chunk_size,
+            initial_state=initial_state,
+            output_final_state=output_final_state,
+            use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
         )
-        return _delta_rule.chunk_gated_delta_rule(query, key, value, g, beta, chunk_size=chunk_size, **options)
 
 
 class chunk_kimi_delta_attention(nn.Module):
@@ -74,10 +83,16 @@ class chunk_kimi_delta_attention(nn.Module):
         use_qk_l2norm_in_kernel: bool = False,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        options = _keywords.for_delta_rule(
-            _CHUNK_KDA, kwargs, initial_state, output_final_state, use_qk_l2norm_in_kernel
+        return _keywords.run_delta_rule(
+            _delta_rule.chunk_kda,
+            _CHUNK_KDA,
+            (query, key, value, g, beta),
+            kwargs,
+            chunk_size=chunk_size,
+            initial_state=initial_state,
+            output_final_state=output_final_state,
+            use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
         )
-        return _delta_rule.chunk_kda(query, key, value, g, beta, chunk_size=chunk_size, **options)
 
 
 class recurrent_gated_delta_rule(nn.Module):
@@ -96,10 +111,15 @@ class recurrent_gated_delta_rule(nn.Module):
         use_qk_l2norm_in_kernel: bool = False,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        options = _keywords.for_delta_rule(
-            _RECURRENT_GDN, kwargs, initial_state, output_final_state, use_qk_l2norm_in_kernel
+        return _keywords.run_delta_rule(
+            _delta_rule.fused_recurrent_gated_delta_rule,
+            _RECURRENT_GDN,
+            (query, key, value, g, beta),
+            kwargs,
+            initial_state=initial_state,
+            output_final_state=output_final_state,
+            use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
         )
-        return _delta_rule.fused_recurrent_gated_delta_rule(query, key, value, g=g, beta=beta, **options)
 
 
 class recurrent_kimi_delta_attention(nn.Module):
@@ -118,10 +138,15 @@ class recurrent_kimi_delta_attention(nn.Module):
         use_qk_l2norm_in_kernel: bool = False,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        options = _keywords.for_delta_rule(
-            _RECURRENT_KDA, kwargs, initial_state, output_final_state, use_qk_l2norm_in_kernel
+        return _keywords.run_delta_rule(
+            _delta_rule.fused_recurrent_kda,
+            _RECURRENT_KDA,
+            (query, key, value, g, beta),
+            kwargs,
+            initial_state=initial_state,
+            output_final_state=output_final_state,
+            use_qk_l2norm_in_kernel=use_qk_l2norm_in_kernel,
         )
-        return _delta_rule.fused_recurrent_kda(query, key, value, g=g, beta=beta, **options)
 
 
 class FusedRMSNormGated(nn.Module):
@@ -192,14 +217,55 @@ class DeepseekV3Attention(nn.Module):
         self,
         hidden_states: Tensor,
         position_embeddings: tuple[Tensor, Tensor],
-        attention_mask: Tensor | None,
+        attention_mask: Tensor | None = None,
         cache: Any = None,
         **kwargs: Any,
     ) -> tuple[Tensor, Tensor | None]:
-        cache = kwargs.pop("past_key_values", cache)
-        if _latent_attention.can_decode(self, hidden_states, attention_mask, cache, kwargs):
-            return _latent_attention.decode(self, hidden_states, position_embeddings, attention_mask, cache), None
-        return type(self).forward(self, hidden_states, position_embeddings, attention_mask, cache, **kwargs)
+        mask, cache = attention_mask, kwargs.pop("past_key_values", cache)
+        if _latent_attention.can_decode(self, hidden_states, mask, cache, kwargs):
+            return _latent_attention.decode(self, hidden_states, position_embeddings, mask, cache, kwargs), None
+        return _own_forward(self, hidden_states, position_embeddings, mask, cache, **kwargs)
+
+
+class DeepseekV2Attention(nn.Module):
+    """The same for DeepSeek-V2, whose rotation is a complex number."""
+
+    has_backward = True
+    can_torch_compile = True
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        attention_mask: Tensor | None = None,
+        cache: Any = None,
+        position_embeddings: Tensor | None = None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, Tensor | None]:
+        mask, cache = attention_mask, kwargs.pop("past_key_values", cache)
+        if _latent_attention.can_decode(self, hidden_states, mask, cache, kwargs):
+            return _latent_attention.decode(self, hidden_states, position_embeddings, mask, cache, kwargs), None
+        return _own_forward(self, hidden_states, mask, cache, position_embeddings, **kwargs)
+
+
+class Mistral4Attention(nn.Module):
+    """The same for Mistral 4, which scales a query by its position."""
+
+    has_backward = True
+    can_torch_compile = True
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        position_embeddings: tuple[Tensor, Tensor],
+        attention_mask: Tensor | None,
+        position_ids: Tensor,
+        cache: Any = None,
+        **kwargs: Any,
+    ) -> tuple[Tensor, Tensor | None]:
+        rotation, mask, cache = position_embeddings, attention_mask, kwargs.pop("past_key_values", cache)
+        if _latent_attention.can_decode(self, hidden_states, mask, cache, kwargs):
+            return _latent_attention.decode(self, hidden_states, rotation, mask, cache, kwargs, position_ids), None
+        return _own_forward(self, hidden_states, rotation, mask, position_ids, cache, **kwargs)
 
 
 class KimiLinearAttention(nn.Module):
@@ -213,5 +279,5 @@ class KimiLinearAttention(nn.Module):
     ) -> tuple[Tensor, Tensor | None]:
         cache = kwargs.pop("past_key_values", cache)
         if _latent_attention.can_decode(self, hidden_states, attention_mask, cache, kwargs):
-            return _latent_attention.decode(self, hidden_states, None, attention_mask, cache), None
-        return type(self).forward(self, hidden_states, attention_mask, cache, **kwargs)
+            return _latent_attention.decode(self, hidden_states, None, attention_mask, cache, kwargs), None
+        return _own_forward(self, hidden_states, attention_mask, cache, **kwargs)

@@ -44,6 +44,7 @@ def chunk_gated_delta_rule(
     A_log: Tensor | None = None,
     dt_bias: Tensor | None = None,
     time_split: bool = True,
+    transpose_state_layout: bool = False,
     backend: str = "auto",
 ) -> tuple[Any, ...]:
     """Gated DeltaNet over whole sequences, for prefill and training.
@@ -61,6 +62,7 @@ def chunk_gated_delta_rule(
             `cu_seqlens` their number is read from `cu_seqlens_cpu` or the device; `use_graph` pads it instead.
         time_split: let the batch's shape choose the kernels, and divide a long sequence with few heads along time. The
             result is as accurate, but its last bits then depend on the batch; with False, on the sequence alone.
+        transpose_state_layout: flash-linear-attention's other name for `state_v_first`.
         backend: "auto", "gluon", "triton", "upstream" or "torch".
         chunk_indices, disable_recompute: accepted for flash-linear-attention's callers, and not needed.
 
@@ -69,7 +71,7 @@ def chunk_gated_delta_rule(
     """
     given = Keywords(
         "chunk_gated_delta_rule", False, backend, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel,
-        use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, output_final_state,
+        use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first or transpose_state_layout, output_final_state,
         return_intermediate_states=return_intermediate_states, chunk_size=chunk_size, time_split=time_split,
     )  # fmt: skip
     x = Inputs(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens)
@@ -104,6 +106,7 @@ def chunk_kda(
     A_log: Tensor | None = None,
     dt_bias: Tensor | None = None,
     time_split: bool = True,
+    transpose_state_layout: bool = False,
     backend: str = "auto",
 ) -> tuple[Any, ...]:
     """Kimi Delta Attention over whole sequences: `chunk_gated_delta_rule` with a gate for each key channel.
@@ -117,7 +120,7 @@ def chunk_kda(
     """
     given = Keywords(
         "chunk_kda", True, backend, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel,
-        use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, output_final_state,
+        use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first or transpose_state_layout, output_final_state,
         lower_bound, safe_gate, return_intermediate_states, chunk_size, time_split, disable_recompute,
     )  # fmt: skip
     x = Inputs(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens)
@@ -144,6 +147,7 @@ def fused_recurrent_gated_delta_rule(
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
     *,
+    transpose_state_layout: bool = False,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor | None]:
     """`chunk_gated_delta_rule` token by token, for decoding. `initial_state` is left as it is.
@@ -157,7 +161,7 @@ def fused_recurrent_gated_delta_rule(
     """
     given = Keywords(
         "fused_recurrent_gated_delta_rule", False, backend, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel,
-        use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, output_final_state,
+        use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first or transpose_state_layout, output_final_state,
     )  # fmt: skip
     if g is None or gk is not None or gv is not None or not isinstance(beta, Tensor) or beta.ndim == 4:
         return extra_gates.recurrent(q, k, v, (g, gk, gv), beta, (A_log, dt_bias, initial_state, cu_seqlens), given)
@@ -183,6 +187,7 @@ def fused_recurrent_kda(
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
     *,
+    transpose_state_layout: bool = False,
     backend: str = "auto",
 ) -> tuple[Tensor, Tensor | None]:
     """`chunk_kda` token by token, for decoding. `initial_state` is left as it is.
@@ -191,7 +196,8 @@ def fused_recurrent_kda(
     """
     given = Keywords(
         "fused_recurrent_kda", True, backend, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel,
-        use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, output_final_state, lower_bound,
+        use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first or transpose_state_layout, output_final_state,
+        lower_bound,
     )  # fmt: skip
     return dispatch.recurrent(Inputs(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens), given)
 

@@ -1,0 +1,1 @@
+"""What puts our ops into other libraries' models."""
