@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 PY := .venv/bin/python
 PIP := PIP_USER=0 $(PY) -m pip install --quiet --disable-pip-version-check --no-compile
 VENV := .venv/.installed
-STACKS := .venv/stacks/old/.installed .venv/stacks/triton-newest/.installed
+STACKS := $(patsubst requirements/stack-%.txt,.venv/stacks/%/.installed,$(wildcard requirements/stack-*.txt))
 
 .PHONY: setup sync build demo lint api test
 .NOTPARALLEL:

@@ -16,12 +16,12 @@ def load_bundle(source: str) -> Any:
         return kernels.get_local_kernel(Path(source).expanduser())
     if source.count("/") != 1 or source.startswith((".", "/")):
         sys.exit(f"error: {source} is neither a folder nor a Hub repo (org/name); scripts/build.py makes a build")
-    return kernels.get_kernel(source, version=1, trust_remote_code=True)
+    return kernels.get_kernel(source, version=2, trust_remote_code=True)
 
 
 def load_model(name: str | None) -> Any:
     if name:
-        return transformers.AutoModelForCausalLM.from_pretrained(name)
+        return transformers.AutoModelForCausalLM.from_pretrained(name, use_kernels=False)
     config = transformers.KimiLinearConfig(
         vocab_size=1000,
         pad_token_id=0,
@@ -55,16 +55,8 @@ def main() -> None:
 
     print(fla.kernelize(model))
 
-    bounds = torch.tensor([0, 70, 100], dtype=torch.int32, device=device)
-    packed = model(
-        torch.cat(prompts, 1),
-        position_ids=torch.cat([torch.arange(70), torch.arange(30)])[None].to(device),
-        cu_seq_lens_q=bounds,
-        cu_seq_lens_k=bounds,
-        max_length_q=70,
-        max_length_k=70,
-        use_cache=False,
-    ).logits
+    positions = torch.cat([torch.arange(70), torch.arange(30)])[None].to(device)
+    packed = model(torch.cat(prompts, 1), position_ids=positions).logits
     print(
         f"Two packed prompts against transformers one by one: error {(packed - expected).norm() / expected.norm():.1e}"
     )

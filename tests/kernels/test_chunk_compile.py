@@ -4,7 +4,7 @@ import pytest
 import torch
 from fla_bundle.native.delta_rule.call import Inputs, Options
 from fla_bundle.native.delta_rule.chunk import backward, forward, support
-from support.targets import TARGETS, compile_elsewhere, hardware_of, swizzles, unset_registers
+from support.targets import NEWEST_TRITON, TARGETS, compile_elsewhere, hardware_of, swizzles, unset_registers
 
 pytestmark = pytest.mark.targets
 
@@ -64,7 +64,7 @@ def test_compiles_for_each_target(arch, kda):
 
 @pytest.mark.parametrize(("arch", "kda"), [("sm90", False), ("sm100", True), ("gfx950", False)])
 def test_compiles_with_the_newest_triton(arch, kda):
-    check(arch, compile_elsewhere(arch, launches, kda, "bfloat16", 128, 128, 4, kda, newest_triton=True))
+    check(arch, compile_elsewhere(arch, launches, kda, "bfloat16", 128, 128, 4, kda, triton=NEWEST_TRITON))
 
 
 @pytest.mark.parametrize(

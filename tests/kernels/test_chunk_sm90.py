@@ -16,7 +16,7 @@ from support import delta_rule as cases
 from support import gluon_model
 from support.bfloat16 import bfloat16_arithmetic  # noqa: F401
 from support.delta_rule import BOUNDED, FUSED, GPU, TOKENS
-from support.targets import compile_elsewhere, meta
+from support.targets import TRITONS, compile_elsewhere, meta
 
 HOPPER = Hardware("cuda", "sm90", 132, 227 * 1024, (3, 6))
 
@@ -32,7 +32,7 @@ def make_call(kda=False, K=128, V=128, dtype=torch.bfloat16, hardware=HOPPER, re
     ("change", "reason"),
     [
         ({"hardware": dataclasses.replace(HOPPER, arch="sm100")}, "needs sm90"),
-        ({"hardware": dataclasses.replace(HOPPER, triton=(3, 7))}, "needs Triton"),
+        ({"hardware": dataclasses.replace(HOPPER, triton=(3, 10))}, "needs Triton"),
         ({"g": meta(1, 100, 64, 128), "l2norm": False}, "grouped value heads"),
         ({"g": meta(1, 100, 64, dtype=torch.float64)}, "32 bits"),
         ({"dtype": torch.float16}, "bfloat16"),
@@ -78,10 +78,10 @@ def launches(hardware, kda):
 
 
 @pytest.mark.targets
-@pytest.mark.parametrize("newest_triton", [False, True])
+@pytest.mark.parametrize("triton", TRITONS)
 @pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
-def test_they_compile_and_fit(kda, newest_triton):
-    kernels = compile_elsewhere("sm90", launches, kda, newest_triton=newest_triton, only="_sm90")
+def test_they_compile_and_fit(kda, triton):
+    kernels = compile_elsewhere("sm90", launches, kda, triton=triton, only="_sm90")
     assert len(kernels) == (5 if kda else 4)
     for kernel in kernels:
         assert kernel.shared <= HOPPER.shared_bytes

@@ -25,12 +25,12 @@ def model_launches(hardware, lengths):
 
 
 @pytest.mark.parametrize(
-    ("arch", "newest"), [*((arch, False) for arch in TARGETS), ("sm90", True), ("gfx950", True)], ids=str
+    ("arch", "triton"),
+    [*((arch, None) for arch in TARGETS), ("sm90", NEWEST_TRITON), ("gfx950", NEWEST_TRITON)],
+    ids=str,
 )
-def test_each_kernel_compiles_once_and_fits(arch, newest):
-    if newest and not NEWEST_TRITON.is_dir():
-        pytest.skip("the newest Triton is not installed")
-    kernels = compile_elsewhere(arch, model_launches, [8192, 1, 77], newest_triton=newest)
+def test_each_kernel_compiles_once_and_fits(arch, triton):
+    kernels = compile_elsewhere(arch, model_launches, [8192, 1, 77], triton=triton)
     assert len(kernels) == 6, [kernel.name for kernel in kernels]
     for kernel in kernels:
         assert kernel.spilled == 0, kernel.name

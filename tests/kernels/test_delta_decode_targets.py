@@ -27,11 +27,9 @@ def decode_steps(hardware):
         decode(hardware, Inputs(*qkv, meta(1, T, 4, 96), meta(1, T, 4), *rest), fused, pool)
 
 
-@pytest.mark.parametrize(("arch", "newest"), [*((arch, False) for arch in TARGETS), ("sm90", True)], ids=str)
-def test_each_signature_compiles_once_and_fits(arch, newest):
-    if newest and not NEWEST_TRITON.is_dir():
-        pytest.skip("the newest Triton is not installed")
-    kernels = compile_elsewhere(arch, decode_steps, newest_triton=newest)
+@pytest.mark.parametrize(("arch", "triton"), [*((arch, None) for arch in TARGETS), ("sm90", NEWEST_TRITON)], ids=str)
+def test_each_signature_compiles_once_and_fits(arch, triton):
+    kernels = compile_elsewhere(arch, decode_steps, triton=triton)
     assert len(kernels) == 2
     for kernel in kernels:
         assert kernel.spilled == 0

@@ -145,7 +145,7 @@ def test_breaking_one_condition_sends_gfx950_to_triton(change, reason):
         (SM90, {"kv_buffer": meta(9, 1, 1, 576, dtype=torch.float8_e4m3fn)}, "gluon"),
         (SM90, {"kv_buffer": meta(9, 1, 1, 577)[..., :576]}, "triton"),
         (SM90, {"q": meta(4, 16, 576).float(), "kv_buffer": meta(9, 1, 1, 576).float()}, "triton"),
-        (dataclasses.replace(SM90, triton=(3, 7)), {}, "triton"),
+        (dataclasses.replace(SM90, triton=(3, 10)), {}, "triton"),
         (dataclasses.replace(SM90, triton=None), {}, "torch"),
         (dataclasses.replace(GFX950, arch="gfx942", shared_bytes=64 << 10), {}, "triton"),
         (SM80, {}, "triton"),

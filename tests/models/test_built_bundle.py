@@ -7,7 +7,9 @@ import sys
 
 import kernels
 import pytest
+import tokenizers
 import torch
+import transformers
 from support.bundle import ROOT
 from support.layer_ops import DEVICE, relative_error
 from support.models import BOUND, build, linear_block
@@ -33,6 +35,19 @@ def test_the_example_switches_a_model_and_agrees_with_transformers(built):
     assert float(re.search(r"error (\S+)", output)[1]) < BOUND
     theirs, ours = re.findall(r"generates +(\[.+\])", output)
     assert ours == theirs
+
+
+def test_the_fine_tuning_example_learns_and_saves_a_model_that_it_can_load(built, tmp_path):
+    example, text = [ROOT / "examples" / "finetune.py", "--bundle", built], tmp_path / "text"
+    text.write_text("a b c a b c\n\nb c a b\n\nc a b c a")
+    output = run(*example, "--text", text, "--steps", 5, "--out", tmp_path / "model")
+    before, after = map(float, re.search(r"from (\S+) to (\S+)\.", output).groups())
+    assert "1 × chunk_gated_delta_rule" in output and after < before - 1
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: ord(word) for word in "abc"}, "a"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path / "model")
+    assert "The loss went" in run(*example, "--text", text, "--steps", 1, "--model", tmp_path / "model")
 
 
 @torch.no_grad()

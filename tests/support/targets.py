@@ -18,6 +18,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 
 from support.bundle import ROOT, import_source_tree
@@ -32,7 +33,10 @@ TARGETS = {
     "gfx942": (304, 64),
     "gfx950": (256, 160),
 }
-NEWEST_TRITON = Path(sys.prefix) / "stacks" / "triton-newest"
+# None is the installed one, which is 3.6 in CI. `make test` installs the others beside it.
+TRITONS = [None, "3.7", "3.8", "3.9"]
+NEWEST_TRITON = TRITONS[-1]
+STACKS = Path(sys.prefix) / "stacks"
 
 
 @dataclass
@@ -134,26 +138,29 @@ def compile_for(arch, launches, *args, only=""):
 
 
 @functools.cache
-def _server(newest_triton):
-    paths = [ROOT / "tests", *([NEWEST_TRITON] if newest_triton else []), *sys.path]
+def _server(triton):
+    paths = [ROOT / "tests", *([STACKS / f"triton-{triton}"] if triton else []), *sys.path]
     env = {**os.environ, "TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}
     env["PYTHONPATH"] = os.pathsep.join(map(str, paths))
     command = [sys.executable, "-m", __name__]
     return subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
-def compile_elsewhere(arch, launches, *args, newest_triton=False, only=""):
+def compile_elsewhere(arch, launches, *args, triton=None, only=""):
     """`compile_for` in a fresh process. `launches` is a module-level function, and `args` are JSON values."""
-    server = _server(newest_triton)
-    request = json.dumps([arch, launches.__code__.co_filename, launches.__name__, args, only])
+    if triton and not (STACKS / f"triton-{triton}").is_dir():
+        pytest.skip(f"Triton {triton} is not installed; `make test` does that")
+    server = _server(triton)
+    request = json.dumps([triton, arch, launches.__code__.co_filename, launches.__name__, args, only])
     print(request, file=server.stdin, flush=True)
     reply = json.loads(server.stdout.readline())
     assert isinstance(reply, list), reply
     return [Compiled(**fields) for fields in reply]
 
 
-def _reply(arch, path, name, args, only):
+def _reply(triton, arch, path, name, args, only):
     try:
+        assert triton in (None, ".".join(map(str, hardware_of(arch).triton))), f"this is not Triton {triton}"
         spec = importlib.util.spec_from_file_location("launches", path)
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)

@@ -73,6 +73,6 @@ def triton_unsupported(hardware: Hardware, dtype: torch.dtype) -> str | None:
 
 def gluon_unsupported(hardware: Hardware) -> str | None:
     """Gluon's API moves between releases, so its kernels run only on those that the tests compile them with."""
-    if hardware.triton not in ((3, 6), (3, 9)):
-        return f"needs Triton 3.6 or 3.9, got {'.'.join(map(str, hardware.triton or ['none']))}"
+    if hardware.triton is None or not (3, 6) <= hardware.triton <= (3, 9):
+        return f"needs Triton 3.6 to 3.9, got {'.'.join(map(str, hardware.triton or ['none']))}"
     return None

@@ -1,6 +1,7 @@
 """Finding the functions that transformers has marked as replaceable, on each release of `kernels`."""
 
 import sys
+from typing import Any
 
 from torch import nn
 
@@ -10,7 +11,7 @@ from .subclasses import is_switched
 
 def hook_of(target: nn.Module) -> str | None:
     """The name under which transformers lets a kernel replace this function or module."""
-    kind = type(target)
+    kind: Any = type(target)
     if not is_switched(target):
         return getattr(kind, "kernel_layer_name", None)
     return getattr(kind, "hook", None) or getattr(kind.unswitched_class, "kernel_layer_name", None)

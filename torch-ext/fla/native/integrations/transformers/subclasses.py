@@ -19,6 +19,8 @@ _WRAPPED = "_fla_wrapped_forward"  # an instance's own `forward`, such as a prof
 class Role(Protocol):
     """What a switched module does. It is hashable, and pickled with the module."""
 
+    def __hash__(self) -> int: ...
+
     def forward(self, original: type[nn.Module]) -> Callable[..., Any]: ...
 
 
@@ -53,7 +55,7 @@ def own_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 
 @functools.cache
-def _module_class(original: type[nn.Module], role: Role) -> type[nn.Module]:
+def _module_class(original: type, role: Role) -> type[nn.Module]:
     """It keeps the original's names, by which transformers, accelerate and PEFT find their layers."""
 
     def reduce(self: nn.Module, protocol: int) -> Any:
@@ -70,12 +72,12 @@ def _module_class(original: type[nn.Module], role: Role) -> type[nn.Module]:
     return type(original.__name__, (original,), members)
 
 
-def _blank_module(original: type[nn.Module], role: Role) -> nn.Module:
+def _blank_module(original: type, role: Role) -> nn.Module:
     return object.__new__(_module_class(original, role))
 
 
 @functools.cache
-def _function_class(hook: str, layer: type[nn.Module]) -> type[nn.Module]:
+def _function_class(hook: str, layer: type) -> type[nn.Module]:
     """`kernels` never passes over a function, but resets one that no mapping names to its class's `forward`."""
     members = {
         "__reduce_ex__": lambda self, protocol: (_blank_function, (hook, layer)),
@@ -86,7 +88,7 @@ def _function_class(hook: str, layer: type[nn.Module]) -> type[nn.Module]:
     return type(layer.__name__, (layer,), members)
 
 
-def _blank_function(hook: str, layer: type[nn.Module]) -> nn.Module:
+def _blank_function(hook: str, layer: type) -> nn.Module:
     return _function_class(hook, layer)()
 
 
@@ -131,9 +133,10 @@ def _change_class(target: nn.Module, switched: type[nn.Module], wraps: bool) -> 
 def switch_module(module: nn.Module, role: Role) -> Undo:
     # On a class with a hook, an instance's `forward` is another hub kernel for the same job.
     wraps = not hasattr(type(module), "kernel_layer_name")
-    return _change_class(module, _module_class(type(module), role), wraps and not isinstance(role, Replacement))
+    original: type = type(module)
+    return _change_class(module, _module_class(original, role), wraps and not isinstance(role, Replacement))
 
 
-def switch_function(function: nn.Module, hook: str, layer: type[nn.Module]) -> Undo:
+def switch_function(function: nn.Module, hook: str, layer: type) -> Undo:
     """`function` is the module with no state that `kernels` makes of a hooked function."""
     return _change_class(function, _function_class(hook, layer), wraps=False)
