@@ -15,7 +15,6 @@ from support.delta_rule import (
     CHUNK,
     DEVICE,
     GPU,
-    among_nans,
     assert_close,
     assert_same_bits,
     both_kinds,
@@ -114,21 +113,6 @@ def test_a_packed_batch_is_split_along_time(kind, monkeypatch):
     assert_close(results(direct, x, gradients=True), results(exact, x, gradients=True), 8e-3 if GPU else 1e-4)
 
 
-@pytest.mark.parametrize("bounds", [[0, 130, 0, 130], [-5, 60, 10, 900], [130, 100, 50, 0]])
-def test_wrong_boundaries_stay_inside_the_tensors(bounds):
-    """The host never reads them on a GPU. The results mean nothing, but no NaN from beside the inputs is in them."""
-    x = make("gdn", [40, 40, 50])
-    x["cu_seqlens"] = torch.tensor(bounds, dtype=torch.int32, device=DEVICE)
-    for name in ("q", "k", "v"):
-        x[name] = among_nans(x[name].flatten(2)).unflatten(2, x[name].shape[2:])
-    inputs = Inputs(*(x[name] for name in Inputs._fields[:5]), cu_seqlens=x["cu_seqlens"])
-    call_plan = plan.make_plan(inputs, Options(1.0), HARDWARE)
-    tables = pieces.make_tables(call_plan, x["cu_seqlens"], 130)
-    for _, first, left, chunk, *_ in torch.cat(tables[:2]).view(-1, 8).tolist():
-        assert left == 0 or (0 <= first <= 130 - left and chunk + plan.cdiv(left, 64) <= call_plan.chunks)
-    assert direct(**x)[1].isfinite().all()
-
-
 @pytest.mark.parametrize("seed", range(6))
 def test_the_tables_cover_each_token_once(seed):
     rng = random.Random(seed)
@@ -146,12 +130,39 @@ def test_the_tables_cover_each_token_once(seed):
         for place, first in enumerate(range(start, end, 64 * call_plan.span) or [start]):
             segments.append([n, first, end - first, len(chunks) + place * call_plan.span, place])
         chunks += [[n, first, end - first, len(chunks) + c, c] for c, first in enumerate(range(start, end, 64))]
+    split = {row[0] for row in segments if row[4] > 0}
+    segments.sort(key=lambda row: row[0] not in split)
+    assert sum(row[0] in split for row in segments) <= call_plan.summaries
     for table, expected in ((tables.chunks, chunks), (tables.segments, segments)):
         rows = table.view(-1, 8)[:, :5]
         assert rows[: len(expected)].tolist() == expected
         assert (rows[len(expected) :, 2] == 0).all()
         assert (rows[len(expected) :, 4] == -1).all()
-    assert tables.first_segments.tolist() == [slot for slot, row in enumerate(segments) if row[4] == 0]
+
+
+@pytest.mark.gpu
+@pytest.mark.large
+@pytest.mark.parametrize("lengths", [[64] * 512, [8] * 4096, [4096] * 8 + [0] * 1016], ids=["64", "8", "empty"])
+def test_short_and_empty_sequences_cost_no_more_with_the_time_split(lengths):
+    from triton.testing import do_bench
+
+    x = make("gdn", lengths, heads=(16, 16), initial_state=None, output_final_state=False)
+
+    def cost(time_split):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        time = do_bench(lambda: CHUNK["gdn"](**x, time_split=time_split), return_mode="median")
+        return torch.tensor([time, torch.cuda.max_memory_allocated() - before])
+
+    ratios = cost(True) / cost(False)
+    assert (ratios <= 1.2).all(), ratios
+
+
+def test_the_summaries_do_not_grow_with_the_number_of_sequences():
+    like, card = torch.empty(1, 32768, 16, 128, device="meta"), Hardware("cuda", "sm90", 132, 1 << 20)
+    for sequences in 8, 4096:
+        inputs = Inputs(like, like, like, like, like, cu_seqlens=torch.empty(sequences + 1))
+        assert 0 < plan.make_plan(inputs, Options(1.0), card).summaries <= 2 * card.processors // 16
 
 
 @both_kinds

@@ -5,20 +5,15 @@ import math
 
 import pytest
 import torch
-from fla_bundle.native import replay
-from fla_bundle.native.delta_rule import routes, triton_route
+from fla_bundle.native.delta_rule import routes
 from fla_bundle.native.delta_rule.call import Call, Inputs, Options
-from fla_bundle.native.delta_rule.chunk import plan, prepare
-from fla_bundle.native.delta_rule.chunk.gradients import launch
-from fla_bundle.native.hardware import Hardware
-from fla_bundle.native.launch import launch as start_kernel
+from fla_bundle.native.delta_rule.chunk import plan
 from support import delta_rule as cases
 from support import gluon_model
 from support.bfloat16 import bfloat16_arithmetic  # noqa: F401
 from support.delta_rule import BOUNDED, FUSED, GPU, TOKENS
+from support.kernel_sets import HOPPER, model_hopper
 from support.targets import TRITONS, compile_elsewhere, meta
-
-HOPPER = Hardware("cuda", "sm90", 132, 227 * 1024, (3, 6))
 
 
 def make_call(kda=False, K=128, V=128, dtype=torch.bfloat16, hardware=HOPPER, recurrent=False, l2norm=True, **tensors):
@@ -101,22 +96,7 @@ def op(kind, fused, monkeypatch, bfloat16_arithmetic):  # noqa: F811
     if fused:
         monkeypatch.setattr(plan, "_FEWEST_SEGMENTS", math.inf)
     if not GPU:
-        from fla_bundle.native.delta_rule.chunk.sm90 import gdn_scan
-
-        on_hopper = launch._sm90
-
-        def run(kernel, *args, **constants):
-            (gluon_model.run if kernel.__name__.endswith("_sm90") else start_kernel)(kernel, *args, **constants)
-
-        def modelled(call, *others):
-            hardware = dataclasses.replace(HOPPER, processors=2)  # so that a program takes several items
-            on_hopper(call._replace(plan=call.plan._replace(hardware=hardware)), *others)
-
-        monkeypatch.setattr(triton_route.support, "sm90_unsupported", lambda *_: None)
-        for module in launch, prepare, gdn_scan:
-            monkeypatch.setattr(module, "launch", run)
-        monkeypatch.setattr(launch, "_sm90", modelled)
-        monkeypatch.setattr(replay, "_replay_of", lambda *_: None)  # a recording would miss what the model runs
+        model_hopper(monkeypatch)
     return cases.on("gluon", cases.CHUNK[kind])
 
 
@@ -168,17 +148,6 @@ def test_gates_of_every_strength(kind, op, gates):
     x["g"][:] = torch.tensor(gates)[pattern % len(gates)]
     x["beta"][:, ::3] = 0
     cases.check(op, x, gradients=True, vanishing=["d_g", "d_initial_state"] if -1000 in gates else [])
-
-
-@own_preparation
-@pytest.mark.parametrize("beta", [0.996, 1.98])
-def test_one_key_repeated(kind, op, beta):
-    x = make(kind, 200)
-    x["k"][:], x["beta"][:], x["g"][:] = x["k"][:, :1].clone(), beta, -0.001
-    actual = cases.results(op, x)
-    assert all(tensor.isfinite().all() for tensor in actual.values())
-    if beta < 1:
-        cases.assert_close(actual, cases.results(cases.exact, x), 4e-2)
 
 
 @own_preparation

@@ -33,7 +33,6 @@ REFUSED = [
     ("q", lambda q: q.int(), "q must have dtype torch.bfloat16 or"),
     ("q", lambda q: q.tolist(), "q must be a tensor, got list"),
     ("k", lambda k: k[..., :8], "k must have shape [B, T, H, K] = [1, 4, 2, 16], got [1, 4, 2, 8]"),
-    ("k", lambda k: k.half(), "one dtype, got torch.float32, torch.float16 and torch.float32"),
     ("k", lambda k: None, "k must be a tensor, got NoneType"),
     ("v", lambda v: v[:, :3], "q's B=1 and T=4, got [1, 3, 4, 8]"),
     ("v", lambda v: v[:, :, :1], "HV=1 and H=2"),

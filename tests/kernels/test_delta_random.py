@@ -13,10 +13,14 @@ from support.delta_rule import (
     GPU,
     assert_same_bits,
     check,
+    exact,
     make,
     on,
     results,
 )
+from support.kernel_sets import EVERY_SET, RANKS, kernel_set
+from support.real_data import correlated, cycled, scaled, with_runs, with_typical_cosine, zero_padded
+from support.reference import relative_error
 from support.sweep import count_calls
 
 EDGES = [0, 1, 2, 15, 16, 17, 63, 64, 65, 127, 128, 129]
@@ -84,3 +88,49 @@ def test_a_random_call_on_the_gluon_route(seed):
     x["g"] = x["g"] + strength if seed % 2 else x["g"] * 3.0**strength
     op = on("gluon", CHUNK[kind])
     assert_same_bits(check(op, x, gradients=True), results(op, x, gradients=True))
+
+
+SCALED = ["q", "k", "v", "beta", "d_o"]
+# How each structure is drawn, and its bounds on the error with beta up to 1 and up to 2.
+STRUCTURES = {
+    "random": (lambda x, draw: x, 8e-3, 8e-3),
+    "zero padding": (lambda x, draw: zero_padded(x, draw.randint(1, 100)), 8e-3, 8e-3),
+    "runs": (lambda x, draw: with_runs(x, draw.choice([2, 9, 70, 150])), 4e-2, 0.2),
+    "cycles": (lambda x, draw: with_typical_cosine(cycled(x, draw.randint(2, 7))), 4e-2, 0.2),
+    "correlated": (lambda x, draw: correlated(x, draw.choice([0.5, 0.9, 0.99])), 0.1, 0.2),
+}
+
+
+def real_call(draw, kind, name):
+    """The arguments, the size of the output's gradient, and the bound. It is long enough to be split."""
+    is_gluon, is_shared = name in ("gluon", "fused"), name == "context parallel"
+    dtype = torch.bfloat16 if is_gluon else draw.choice([torch.bfloat16, torch.float16])
+    length = draw.randint(193, 700 if GPU else 230)
+    lengths = length + -length % RANKS if is_shared else draw.choice([length, [draw.choice(EDGES[:5]), length]])
+    shape = {"heads": (2, 2) if GPU else (1, 1), "sizes": (128, 128) if GPU or is_gluon else (64, 64)}
+    x = make(kind, lengths, dtype=dtype, seed=draw.getrandbits(32), output_final_state=not is_shared, **shape)
+    x["initial_state"] = None
+    structure, *bounds = STRUCTURES[draw.choice(list(STRUCTURES))]
+    most_beta = draw.choice([1, 2])
+    x = structure(x, draw)
+    x["beta"] = (most_beta * x["beta"].float() ** draw.choice([1, 0.02])).clamp(max=1.99).to(dtype)
+    x["g"] *= 3.0 ** draw.choice([-3, 0, 3])
+    sizes = {
+        each: 10 ** draw.uniform(-7, 0 if each == "beta" else 4) for each in draw.sample(SCALED, draw.randrange(3))
+    }
+    return scaled(x, **{each: sizes[each] for each in sizes if each in x}), sizes.get("d_o", 1), bounds[most_beta - 1]
+
+
+@pytest.mark.parametrize("seed", range(count_calls(on_gpu=270, on_cpu=18)))
+def test_a_random_call_in_16_bits_with_the_structure_and_range_of_real_data(seed):
+    """A result that its own type cannot hold is excused for as much as the rounding of the exact one loses."""
+    kind, name = EVERY_SET[seed % len(EVERY_SET)]
+    x, gradient_size, bound = real_call(random.Random(seed), kind, name)
+    keywords = {"gradients": True, "sources": ["o"], "gradient_size": gradient_size}
+    with kernel_set(kind, name) as op:
+        actual = results(op, x, **keywords)
+    expected, errors = results(exact, x, **keywords), {}
+    for result, value in actual.items():
+        rounding = relative_error(expected[result].to(value.dtype), expected[result])
+        errors[result] = relative_error(value, expected[result]) - 2 * max(rounding - 2e-3, 0) if rounding < 0.5 else 0
+    assert all(error <= bound for error in errors.values()), {result: f"{e:.1e}" for result, e in errors.items()}

@@ -32,6 +32,7 @@ from support.delta_rule import (
     pinned_upstream,  # noqa: F401
     results,
 )
+from support.kernel_sets import launches, split_finely
 
 
 def on_gpu(*values):
@@ -65,10 +66,13 @@ def test_outputs_and_gradients(backend, kind, case):
 @our_routes
 @both_kinds
 @pytest.mark.parametrize("options", [{}, on_gpu(FUSED)], ids=["plain", "fused"])
-def test_a_long_sequence_with_few_heads(backend, kind, options):
-    """Long enough to be split along time."""
-    length = 2100 if GPU else 530
-    check(on(backend, CHUNK[kind]), make(kind, [length, 70] if options else length, **options), gradients=True)
+def test_a_long_sequence_with_few_heads(backend, kind, options, monkeypatch):
+    if not GPU:
+        split_finely(monkeypatch)
+    length = 2100 if GPU else 330
+    with launches() as ran:
+        check(on(backend, CHUNK[kind]), make(kind, [length, 70] if options else length, **options), gradients=True)
+    assert ("chain" in ran) == (backend == "triton")
 
 
 @our_routes
@@ -252,16 +256,29 @@ def test_a_graph_of_a_training_step_follows_new_boundaries(kind):
 
 @our_routes
 @both_kinds
-def test_without_the_time_split_neighbours_change_no_bit(backend, kind):
-    length = 1100 if GPU else 70
+def test_without_the_time_split_neighbours_change_no_bit(backend, kind, monkeypatch):
+    split_finely(monkeypatch)
+    length = 1100 if GPU else 200
     x = make(kind, length, batch=2, time_split=False)
     op, state = on(backend, CHUNK[kind]), x["initial_state"]
-    alone = op(**{**x, **{name: x[name][1:] for name in (*TOKENS, "initial_state")}})
-    batched = op(**x)
+    second = {**x, **{name: x[name][1:] for name in (*TOKENS, "initial_state")}}
     flat = {name: x[name].flatten(0, 1)[None, length - 9 :] for name in TOKENS}
-    packed = op(**{**x, **flat}, cu_seqlens=state.new_tensor([0, 9, 9 + length]).int())
+    with launches() as ran:
+        alone, batched = op(**second), op(**x)
+        packed = op(**{**x, **flat}, cu_seqlens=state.new_tensor([0, 9, 9 + length]).int())
+        assert "chain" not in ran
+        op(**second | {"time_split": True})
+    assert ("chain" in ran) == (backend == "triton"), "this call would not have been split anyway"
     for o, final in [(batched[0][1:], batched[1][1:]), (packed[0][:, 9:], packed[1][1:])]:
         assert torch.equal(o, alone[0]) and torch.equal(final, alone[1])
+
+
+@our_routes
+@both_kinds
+def test_float32_q_and_k_with_a_float16_v(backend, kind):
+    x = make(kind, 70, dtype=torch.float32)
+    found = check(on(backend, CHUNK[kind]), x | {"v": x["v"].half()}, gradients=True)
+    assert (found["d_q"].dtype, found["d_v"].dtype) == (torch.float32, torch.float16)
 
 
 @our_routes

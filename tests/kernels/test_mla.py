@@ -215,13 +215,6 @@ def test_page_offsets_beyond_32_bits(backend):
     check(backend, inputs)
 
 
-def test_lengths_are_cut_to_the_table(backend):
-    inputs = inputs_for(backend, Case((130,), **NARROW))
-    inputs["block_tables"] = inputs["block_tables"][:, :130].contiguous()
-    longer = inputs | {"seqused_k": inputs["seqused_k"] + 1000}
-    assert_right(inputs, *mla_decode_fwd(**longer, return_lse=True, backend=backend))
-
-
 def test_padding_tokens_are_left_alone(backend):
     inputs = inputs_for(backend, Case((70, 300), **NARROW))
     padded = {name: torch.cat([inputs[name], torch.full_like(inputs[name], 7)]) for name in ("q", "out")}

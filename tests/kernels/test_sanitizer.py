@@ -20,7 +20,7 @@ if __name__ == "__main__":
 import fla_bundle as fla
 from fla_bundle.native import launch
 from support import mla
-from support.bundle import PACKAGE
+from support.bundle import PACKAGE, ROOT
 from support.delta_rule import BARE, CHUNK, FUSED, RECURRENT, UPDATE, make, on, results
 
 RAGGED = [65, 0, 7, 300]
@@ -35,6 +35,8 @@ def portable(kind):
     op = on("triton", CHUNK[kind])
     results(op, make(kind, [2050, 0, 1, 70], **FUSED), gradients=True)
     results(op, make(kind, 70, **BARE), gradients=True)
+    if kind == "gdn":
+        results(op, make(kind, 70, dtype=torch.float16), gradients=True)
 
 
 def hopper():
@@ -46,6 +48,7 @@ def decoding():
     for kind in RECURRENT:
         x = make(kind, [3, 0, 1], **FUSED)
         RECURRENT[kind](**x)
+        RECURRENT[kind](**x | {"initial_state": None})
         del x["output_final_state"]
         UPDATE[kind](state=x.pop("initial_state"), state_indices=torch.tensor([2, 7, -1], device="cuda"), **x)
     for backend in "triton", "gluon":
@@ -69,7 +72,7 @@ def layers():
 
 CHUNKED = "cut clear summarise chain scan gradients"
 SCENARIOS = {
-    "gdn": (lambda: portable("gdn"), f"{CHUNKED} prepare_gdn prepare_gdn_in_a_warp"),
+    "gdn": (lambda: portable("gdn"), f"{CHUNKED} prepare_gdn prepare_gdn_in_a_warp normalise"),
     "kda": (lambda: portable("kda"), f"{CHUNKED} prepare_kda fill_levels"),
     "hopper": (
         hopper,
@@ -124,18 +127,32 @@ def test_only_the_hand_over_is_passed_over():
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_the_sanitizer_finds_nothing(scenario, tool):
+    kernels = SCENARIOS[scenario][1].split()
+    assert f"launched {sorted(kernels)}" in sanitized(tool, kernels, __file__, scenario)
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("tests", ["chunked", "decoding or convolution or spare", "draft or query", "bad_page"])
+def test_no_bad_index_leads_outside_a_tensor(tests):
+    kernels = {name for _, names in SCENARIOS.values() for name in names.split()}
+    file = ROOT / "tests" / "kernels" / "test_bad_indices.py"
+    assert " passed" in sanitized("memcheck", kernels, "-m", "pytest", "-q", file, "-k", f"({tests}) and not torch")
+
+
+def sanitized(tool, kernels, *arguments):
+    """The output of Python with these arguments, in which the tool has found nothing."""
     if not shutil.which("compute-sanitizer") or torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs compute-sanitizer and sm90")
-    kernels = SCENARIOS[scenario][1].split()
     command = ["compute-sanitizer", "--tool", tool, "--print-limit", "0" if tool == "racecheck" else "8"]
     command += [argument for name in kernels for argument in ("--kernel-name", f"kne={name}")]
     # Without the allocator's cache, each tensor has bounds of its own.
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    done = subprocess.run([*command, sys.executable, __file__, scenario], env=env, capture_output=True, text=True)
+    done = subprocess.run([*command, sys.executable, *arguments], env=env, capture_output=True, text=True)
     print(done.stdout[-6000:], done.stderr[-2000:])
     assert done.returncode == 0
     assert not findings(done.stdout)
-    assert f"launched {sorted(kernels)}" in done.stdout
+    return done.stdout
 
 
 if __name__ == "__main__":

@@ -20,6 +20,10 @@ def _rounded(data):
 
 @pytest.fixture
 def bfloat16_arithmetic(monkeypatch):
+    teach_the_interpreter(monkeypatch)
+
+
+def teach_the_interpreter(monkeypatch):
     binary, cast, dot = InterpreterBuilder.binary_op, InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
 
     def binary_op(self, a, b, op):

@@ -128,7 +128,7 @@ def exact(output_final_state=False, return_intermediate_states=False, chunk_size
     return o, final if output_final_state else None, *states
 
 
-def results(op, x, gradients=False, sources=("o", "final_state")):
+def results(op, x, gradients=False, sources=("o", "final_state"), gradient_size=1):
     """The op's results by name, and the gradients of a fixed random function of its `sources`."""
     names = [name for name in (*DIFFERENTIABLE, "gk", "gv") if gradients and x.get(name) is not None]
     leaves = {name: (x[name].double() if op is exact else x[name]).detach().requires_grad_() for name in names}
@@ -137,7 +137,10 @@ def results(op, x, gradients=False, sources=("o", "final_state")):
     if gradients:
         generator = torch.Generator(DEVICE).manual_seed(1)
         outputs = [found[name] for name in sources if name in found]
-        seeds = [torch.randn(y.shape, generator=generator, device=DEVICE).bfloat16().to(y.dtype) for y in outputs]
+        seeds = [torch.randn(y.shape, generator=generator, device=DEVICE) * gradient_size for y in outputs]
+        if x["v"].dtype == torch.float16:  # so that the op and the recurrence get the same numbers
+            seeds = [seed.half() for seed in seeds]
+        seeds = [seed.bfloat16().to(y.dtype) for seed, y in zip(seeds, outputs, strict=True)]
         slopes = torch.autograd.grad(outputs, list(leaves.values()), seeds, materialize_grads=True)
         found.update({f"d_{name}": slope for name, slope in zip(names, slopes, strict=True)})
     return {name: tensor.detach() for name, tensor in found.items()}

@@ -2,7 +2,7 @@
 
 from fla_bundle.native.mla import schedule
 from fla_bundle.native.mla.arch.sm90 import _architecture
-from fla_bundle.native.mla.arguments import SIZES
+from fla_bundle.native.mla.arguments import SIZES, Sizes
 from fla_bundle.native.mla.gluon_kernel import attend_piece
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -16,8 +16,8 @@ def _like_gfx950(architecture, warps):
 
 
 @gluon.jit(do_not_specialize=SIZES)
-def attend_like_gfx950(buffers, sequences, tokens, capacity, table_stride, splits, STATIC: gl.constexpr):
+def attend_like_gfx950(buffers, sequences, tokens, capacity, table_stride, splits, pages, clears, STATIC: gl.constexpr):
     ARCH: gl.constexpr = _like_gfx950(_architecture(STATIC.rows, STATIC.keys, gl.num_warps()), gl.num_warps())
     o_sequence = gl.arange(0, 64, gl.BlockedLayout([2], [32], [gl.num_warps()], [0]))
-    sizes = sequences, tokens, capacity, table_stride, splits
+    sizes = Sizes(sequences, tokens, capacity, table_stride, splits, pages, clears)
     schedule.run_pieces(buffers, sizes, o_sequence, attend_piece, ARCH, STATIC)

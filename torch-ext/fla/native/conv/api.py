@@ -10,6 +10,7 @@ from ..eager import needs_grad
 from ..portable import runs_triton
 from ..tensors import check_floating
 from . import context_parallel, ops, torch_path
+from .sequences import number_sequences
 
 MOST_SPAN = 9  # earlier inputs that the kernels hold in registers
 MOST_UPDATE_TOKENS = 16  # the decode kernel takes them one by one
@@ -46,19 +47,12 @@ def _check_index(op: str, name: str, index: Tensor, x: Tensor) -> None:
         raise ValueError(f"{op}: {name} must be on {x.device} like x, got {index.device}")
 
 
-def _number_sequences(op: str, cu_seqlens: Tensor, x: Tensor) -> Tensor | None:
-    """Each token's sequence as [1, T], worked out on the device; None if there is only one."""
+def _check_bounds(op: str, cu_seqlens: Tensor, x: Tensor) -> None:
     _check_index(op, "cu_seqlens", cu_seqlens, x)
     if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] < 2:
         raise ValueError(f"{op}: cu_seqlens must be [sequences + 1], got {list(cu_seqlens.shape)}")
     if x.shape[0] != 1:
         raise ValueError(f"{op}: packed sequences need x with a batch of 1, got {x.shape[0]}")
-    if cu_seqlens.shape[0] == 2:
-        return None
-    tokens = torch.arange(x.shape[2], device=x.device, dtype=cu_seqlens.dtype)
-    if torch.compiler.is_compiling():  # on a GPU, torch 2.11's Inductor searches a slice from its base's start
-        return (cu_seqlens[1:-1] <= tokens[:, None]).sum(1, dtype=torch.int32)[None]
-    return torch.searchsorted(cu_seqlens[1:-1].contiguous(), tokens, right=True, out_int32=True)[None]
 
 
 def too_wide(span: int) -> str | None:
@@ -87,7 +81,8 @@ def causal_conv1d_fn(
         activation: None, or "silu" ("swish" is the same).
         dilation: tokens from one tap to the next.
         initial_state: `[batch, channels, (width - 1) * dilation or more]`, the inputs before the first token.
-        cu_seqlens: `[sequences + 1]`, the bounds of the sequences that are packed in a batch of 1.
+        cu_seqlens: `[sequences + 1]`, the bounds of the sequences that are packed in a batch of 1. Tokens outside
+            them are padding, with zero outputs and gradients.
         seq_idx: `[batch, tokens]`, another way to pack: a sequence starts wherever it changes.
         cp_context: from `build_cp_context`; `x` then holds this rank's tokens.
         backend: "auto", "triton" or "torch".
@@ -114,14 +109,17 @@ def causal_conv1d_fn(
         _check_state(op, "initial_state", initial_state, x, span)
         history = initial_state[:, :, initial_state.shape[2] - span :]
     elif cu_seqlens is not None:
-        seq_idx = _number_sequences(op, cu_seqlens, x)
+        _check_bounds(op, cu_seqlens, x)
+        seq_idx = number_sequences(op, cu_seqlens, x.shape[2])
     elif seq_idx is not None:
         _check_index(op, "seq_idx", seq_idx, x)
         if seq_idx.shape != (x.shape[0], x.shape[2]):
             raise ValueError(f"{op}: seq_idx must be [{x.shape[0]}, {x.shape[2]}], got {list(seq_idx.shape)}")
     elif cp_context is not None:
         context_parallel.check(op, cp_context, x)
-        seq_idx = _number_sequences(op, cp_context.cu_seqlens, x)
+        _check_bounds(op, cp_context.cu_seqlens, x)
+        if cp_context.cu_seqlens.shape[0] > 2:
+            seq_idx = number_sequences(op, cp_context.cu_seqlens, x.shape[2])
         if span > 0:
             parts = len(cp_context.parts)
             rows = x.mT.reshape(parts, -1, x.shape[1]).mT

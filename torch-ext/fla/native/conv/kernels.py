@@ -24,7 +24,10 @@ from ..hardware import Hardware
 from ..launch import launch
 from ..overlap import follow_previous_kernel, launch_options, overlaps
 from ..tensors import dense, empty_channels_last
+from . import sequences
 from .transpose import channels_last
+
+_PADDING, _INVALID = tl.constexpr(sequences.PADDING), tl.constexpr(sequences.INVALID)
 
 
 @triton.jit
@@ -57,7 +60,9 @@ def _load_rows(
 def _load_ages(
     seq_idx: tl.tensor | None, row: tl.tensor, first: tl.tensor, T: tl.tensor, age: tl.tensor, ROWS: tl.constexpr
 ) -> tl.tuple:
-    """How many tokens of its own sequence precede each of ROWS tokens, given `age` for the token before them."""
+    """How many tokens of its own sequence precede each of ROWS tokens, given `age` for the token before them.
+
+    It is -1 on padding, and -2 if the sequences' bounds were not valid."""
     ages = ()
     if seq_idx is not None:
         p_ids = seq_idx + row * T
@@ -66,6 +71,7 @@ def _load_ages(
         if seq_idx is not None:
             current = tl.load(p_ids + tl.minimum(tl.maximum(first + i, 0), T - 1))
             age = tl.where(current == previous, age + 1, 0)
+            age = tl.where(current == _PADDING, -1, tl.where(current == _INVALID, -2, age))
             previous = current
         ages = ages + (age,)
     return ages
@@ -99,9 +105,17 @@ def _load_past(
 @triton.jit
 def _within_sequence(b_term: tl.tensor, age: tl.tensor, seq_idx: tl.tensor | None, DISTANCE: tl.constexpr) -> tl.tensor:
     """A term that links a token to the one DISTANCE before it, or 0 if a sequence starts between them."""
-    if seq_idx is not None and DISTANCE > 0:
+    if seq_idx is not None:
         b_term = tl.where(age >= DISTANCE, b_term, 0.0)
     return b_term
+
+
+@triton.jit
+def _in_a_sequence(b_result: tl.tensor, age: tl.tensor, seq_idx: tl.tensor | None) -> tl.tensor:
+    """A token's result, or 0 on padding, or NaN after bounds that were not valid."""
+    if seq_idx is not None:
+        b_result = tl.where(age >= 0, b_result, tl.where(age == -1, 0.0, float("nan")))
+    return b_result
 
 
 @triton.jit
@@ -169,7 +183,7 @@ def conv_forward_kernel(
         for i in tl.static_range(ROWS):
             window = past + (rows[i].to(tl.float32),)
             b_z = _convolve(window, taps, b_bias, ages[i], seq_idx, W, DILATION)[0]
-            tl.store(p_y, activate(b_z, ACTIVATION)[0], m_d & (first + i < stop))
+            tl.store(p_y, _in_a_sequence(activate(b_z, ACTIVATION)[0], ages[i], seq_idx), m_d & (first + i < stop))
             p_y += D
             past = window[1:]
         age = ages[ROWS - 1]
@@ -225,7 +239,7 @@ def conv_backward_kernel(
         for i in tl.static_range(ROWS):
             window = past + (x_rows[i].to(tl.float32),)
             b_z, inputs = _convolve(window, taps, b_bias, ages[i], seq_idx, W, DILATION)
-            b_dz = dy_rows[i].to(tl.float32) * activate(b_z, ACTIVATION)[1]
+            b_dz = _in_a_sequence(dy_rows[i].to(tl.float32) * activate(b_z, ACTIVATION)[1], ages[i], seq_idx)
 
             b_own = tl.where(first + i < stop, b_dz, 0.0)
             b_dbias += b_own

@@ -37,6 +37,7 @@ class Options:
     chunk_size: int = 64  # matters only as the spacing of intermediate states
     time_split: bool = True  # False makes a sequence's bits independent of what it is batched with
     disable_recompute: bool = False  # spend memory to spare the backward some work
+    unit_keys: bool = False  # q and k have been normalised on the way to the kernels
     gluon: bool = False  # set by the route of that name
 
 

@@ -126,15 +126,19 @@ def _options(given: Keywords, key_size: int) -> Options:
     )
 
 
-def _one_dtype(op: str, x: Inputs) -> Inputs:
-    """Autocast leaves a model's q and k in float32 after their norm, beside a 16-bit v."""
+def _one_dtype(x: Inputs) -> Inputs:
+    """Autocast leaves q and k in float32 after their norm, beside a 16-bit v. Outside it, nothing is rounded."""
     if x.q.dtype == x.k.dtype == x.v.dtype:
         return x
-    device = x.q.device.type
-    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
-        raise ValueError(f"{op}: q, k and v must have one dtype, got {x.q.dtype}, {x.k.dtype} and {x.v.dtype}")
-    dtype = torch.get_autocast_dtype(device)
+    if is_autocast(x.q):
+        dtype = torch.get_autocast_dtype(x.q.device.type)
+    else:
+        dtype = torch.promote_types(torch.promote_types(x.q.dtype, x.k.dtype), x.v.dtype)
     return Inputs(x.q.to(dtype), x.k.to(dtype), x.v.to(dtype), *x[3:])
+
+
+def is_autocast(like: Tensor) -> bool:
+    return torch.amp.is_autocast_available(like.device.type) and torch.is_autocast_enabled(like.device.type)
 
 
 def _flat(op: str, name: str, parameter: Tensor | None, size: str, count: int, q: Tensor) -> Tensor | None:
@@ -166,7 +170,7 @@ def checked(x: Inputs, given: Keywords, pool: Pool | None = None) -> tuple[Input
     """The call as routes receive it. With `pool`, `x.initial_state` is the pool of states."""
     op, q = given.op, x.q
     check_qkv(op, q, x.k, x.v)
-    x = _one_dtype(op, x)
+    x = _one_dtype(x)
     (B, T, _, K), HV = q.shape, x.v.shape[2]
     options = _options(given, K)
 

@@ -9,6 +9,7 @@ from ..hardware import Hardware
 from ..overlap import follow_previous_kernel, launch_options, overlaps
 from ..relaunch import Relaunch
 from .activations import log_gate, write_strength
+from .bounds import bounds_are_valid
 from .call import Call, Inputs, Pool, sequence_count, state_shape
 
 
@@ -46,7 +47,7 @@ def _tile(states, strides, row, head, o_k, o_v):
     return states + row * strides[0] + head * strides[1] + offsets
 
 
-@triton.jit(do_not_specialize=["T", "rows"])
+@triton.jit(do_not_specialize=["T", "sequences", "rows"])
 def decode_kernel(
     q,
     k,
@@ -69,6 +70,7 @@ def decode_kernel(
     source_strides,
     target_strides,
     T,
+    sequences,
     rows,
     scale,
     lower_bound,
@@ -82,6 +84,7 @@ def decode_kernel(
     L2NORM: tl.constexpr,
     GATE_ACTIVATION: tl.constexpr,
     BETA_SIGMOID: tl.constexpr,
+    IN_PLACE: tl.constexpr,
     ONE_TOKEN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
@@ -90,6 +93,7 @@ def decode_kernel(
     The state comes from a row of `source` (or is zero) and goes to the same row of `target` (or nowhere), or after
     every token to the row that `token_state_indices` names. The two may be one tensor of `rows` rows: a program
     reads its tile before it writes, and no other program touches that tile. `o` is contiguous [B, T, HV, V].
+    If `cu_seqlens` is not valid, every result is NaN, and a pool stays as it is.
     """
     blocks: tl.constexpr = (V + BV - 1) // BV
     program = tl.program_id(0)
@@ -115,8 +119,14 @@ def decode_kernel(
     if cu_seqlens is None:
         batch, start, length = sequence, tl.zeros([], tl.int64), T
     else:
-        batch, start = 0, tl.maximum(tl.load(cu_seqlens + sequence), 0).to(tl.int64)
-        length = tl.minimum(tl.load(cu_seqlens + sequence + 1), T) - start
+        batch, start = 0, tl.load(cu_seqlens + sequence).to(tl.int64)
+        length = tl.load(cu_seqlens + sequence + 1) - start
+        if not bounds_are_valid(cu_seqlens, sequences, T, 128):
+            for token in range(sequence, T, sequences):
+                tl.store(o + (token * HV + head) * V + o_v, float("nan"), m_v)
+            if not IN_PLACE and target is not None:
+                tl.store(_tile(target, target_strides, row, head, o_k, o_v), float("nan"), m_state)
+            return
         if state_indices is not None:
             m_state &= length > 0  # an empty sequence that pads a batch may name a row that is in use
     tensors, strides = (q, k, v, g, beta), (q_strides, k_strides, v_strides, g_strides, beta_strides)
@@ -236,6 +246,7 @@ class Decoder:
             source,
             target,
             T,
+            N,
             N if x.initial_state is None else x.initial_state.shape[0],
             options.scale,
             options.lower_bound,
@@ -247,6 +258,7 @@ class Decoder:
             L2NORM=options.l2norm,
             GATE_ACTIVATION=options.gate_activation,
             BETA_SIGMOID=options.beta_sigmoid,
+            IN_PLACE=pool is not None,
             ONE_TOKEN=one_token,
             OVERLAP=overlaps(call.hardware),
             **tiles,

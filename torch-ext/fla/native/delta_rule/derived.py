@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .call import Call, Inputs, Pool, Result, sequence_count, state_shape
+from .checks import check_boundaries
 from .torch_route import without_autocast
 
 Forward = Callable[[Call], Result]
@@ -72,8 +73,10 @@ def update(forward: Forward, call: Call, pool: Pool) -> Tensor:
     x, state = call.x, call.x.initial_state
     assert state is not None
     B, T = x.q.shape[:2]
+    if x.cu_seqlens is not None:
+        check_boundaries(call.op, "cu_seqlens", x.cu_seqlens.tolist(), T)
     order = torch.arange(sequence_count(x) + 1, device=state.device)
-    bounds = order * T if x.cu_seqlens is None else x.cu_seqlens.long().clamp(0, T)
+    bounds = order * T if x.cu_seqlens is None else x.cu_seqlens.long()
     rows = order[:-1] if pool.state_indices is None else pool.state_indices.long()
     live = (rows >= 0) & (rows < len(state)) & (bounds[1:] > bounds[:-1])
     rows, tokens, ends = rows[live], bounds[:-1][live], bounds[1:][live]

@@ -10,11 +10,16 @@ from ..eager import is_plain_eager, needs_grad
 from ..hardware import describe
 from . import context_parallel, custom_ops, routes
 from .call import Call, Inputs, Options, Pool, Result, sequence_count
-from .checks import Keywords, check_boundaries, checked, host_boundaries
+from .checks import Keywords, check_boundaries, checked, host_boundaries, is_autocast
 from .cp_context import CPContext
 
 MAX_DECODERS = 1024
 _decoders: dict[tuple[Any, ...], Any] = {}  # by call signature: the checks passed, and this `Decoder` takes it
+
+
+def _like_values(o: Tensor, v: Tensor) -> Tensor:
+    """The output has the type in which v came, though the call may have run in q's wider one."""
+    return o if o.dtype == v.dtype or is_autocast(v) else o.to(v.dtype)
 
 
 def _forward(given: Keywords, x: Inputs, options: Options, recurrent: bool) -> Result:
@@ -32,7 +37,7 @@ def chunked(
     use_graph: bool,
     max_num_seqs: int | None,
 ) -> tuple[Any, ...]:
-    op = given.op
+    op, v = given.op, x.v
     if cp_context is not None:
         if not isinstance(cp_context, CPContext):
             raise ValueError(f"{op}: cp_context must come from build_cp_context, got {type(cp_context).__name__}")
@@ -51,6 +56,7 @@ def chunked(
         run = context_parallel.forward
         run = torch.compiler.disable(run) if torch.compiler.is_compiling() else run
         o, final, states = run(op, x, options, given.backend, cp_context)
+    o = _like_values(o, v)
     if states is None:
         return o, final
     if x.cu_seqlens is not None and not use_graph:
@@ -90,16 +96,16 @@ def _decode(x: Inputs, given: Keywords, pool: Pool | None) -> tuple[Tensor, Tens
 
 def recurrent(x: Inputs, given: Keywords) -> tuple[Tensor, Tensor | None]:
     if is_plain_eager(*x) and not needs_grad(*x):
-        return _decode(x, given, None)
-    x, options = checked(x, given)
-    o, final, _ = _forward(given, x, options, recurrent=not needs_grad(*x))
-    return o, final
+        o, final = _decode(x, given, None)
+    else:
+        o, final, _ = _forward(given, *checked(x, given), recurrent=not needs_grad(*x))
+    return _like_values(o, x.v), final
 
 
 def update(x: Inputs, given: Keywords, pool: Pool) -> Tensor:
     if is_plain_eager(*x, *pool) and not needs_grad(*x):
-        return _decode(x, given, pool)[0]
-    x, options = checked(x, given, pool)
+        return _like_values(_decode(x, given, pool)[0], x.v)
+    v, (x, options) = x.v, checked(x, given, pool)
     if needs_grad(*x):
         raise ValueError(f"{given.op}: an update in place gives no gradients; call it under torch.no_grad()")
-    return custom_ops.update(given.op, x, options, pool, given.backend)
+    return _like_values(custom_ops.update(given.op, x, options, pool, given.backend), v)

@@ -38,7 +38,7 @@ def recurrent(
         g = g[..., None] + gk
     given = given._replace(kda=gk is not None, use_gate_in_kernel=False)
     if gv is None and beta.ndim != 4:
-        return dispatch.recurrent(Inputs(x.q, x.k, x.v, g, beta, None, None, state, x.cu_seqlens), given)
+        return dispatch.recurrent(Inputs(q, k, v, g, beta, None, None, state, x.cu_seqlens), given)
 
     # Value channels never mix, so each can be a head of its own, with V = 1.
     g = g.repeat_interleave(V, 2)
@@ -48,7 +48,7 @@ def recurrent(
     beta = beta.flatten(2) if beta.ndim == 4 else beta.repeat_interleave(V, 2)
     if state is not None:
         state = (state if options.state_v_first else state.mT).flatten(1, 2)[:, :, None]
-    channels = Inputs(x.q, x.k, x.v.flatten(2)[..., None], g, beta, None, None, state, x.cu_seqlens)
+    channels = Inputs(q, k, v.flatten(2)[..., None], g, beta, None, None, state, x.cu_seqlens)
     o, final = dispatch.recurrent(channels, given._replace(state_v_first=True))
     if final is not None:
         final = final[:, :, 0].unflatten(1, (HV, V))

@@ -23,12 +23,9 @@ def _decode(call: Call, backend: str) -> None:
     route = choose_route(backend, call, hardware)
     if call.out.numel() == 0:
         return
-    if route == "torch":
+    if route == "torch" or call.capacity == 0 or call.latent.shape[0] == 0:  # The kernels take a page for granted.
         with torch.autocast(call.q.device.type, enabled=False):
             torch_path.decode(call)
-    elif call.capacity == 0 or call.latent.shape[0] == 0:  # the kernels take a first page for granted
-        call.out.zero_()
-        call.lse.fill_(-torch.inf)
     else:
         from . import launcher  # imports Triton
 
@@ -83,10 +80,11 @@ def _decode_op(
     scale: float,
     causal: bool,
     splits: int | None,
+    clears: bool,
     backend: str,
 ) -> None:
     tensors = q, latent, rope, out, lse, cu_seqlens_q, seqused_k, block_tables, q_descale, kv_descale
-    replayed(_decode_checked, tensors, (scale, causal, splits), backend)
+    replayed(_decode_checked, tensors, (scale, causal, splits, clears), backend)
 
 
 _decode_op.register_fake(lambda *_: None)
@@ -131,7 +129,8 @@ def mla_decode_fwd(
         backend: "auto", "gluon", "triton" or "torch".
 
     Returns:
-        `out`, or `(out, lse)`. A query that sees no key gets zeros and an LSE of -inf.
+        `out`, or `(out, lse)`. A query that sees no key gets zeros and an LSE of -inf. A length or a used table entry
+        that is out of range gives its sequence NaN, and such a `cu_seqlens_q` gives all of them NaN.
     """
     check_splits(num_kv_splits)
     check_backend("mla_decode_fwd", backend)
@@ -139,7 +138,7 @@ def mla_decode_fwd(
     paired = isinstance(kv_buffer, (tuple, list))
     cache = kv_buffer if paired else (kv_buffer,)
     tensors = q, out, cu_seqlens_q, seqused_k, block_tables, q_descale, kv_descale, *cache
-    settings = paired, (kv_lora_rank, qk_rope_head_dim), (softmax_scale, causal, num_kv_splits)
+    settings = paired, (kv_lora_rank, qk_rope_head_dim), (softmax_scale, causal, num_kv_splits, out is None)
     if is_plain_eager(*tensors) and q is not None and not needs_grad(*tensors):
         found: Any = replayed(_check_and_decode, tensors, settings, backend)
         out, lse = found[0] if out is None else out, found[1]

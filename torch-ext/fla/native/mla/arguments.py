@@ -4,12 +4,24 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 # These vary from call to call, so they stay outside `Buffers`: Triton specialises on every integer in a tuple.
-SIZES = ("sequences", "tokens", "capacity", "table_stride", "splits")
+SIZES = ("sequences", "tokens", "capacity", "table_stride", "splits", "pages", "clears")
 
 
 class Strided(NamedTuple):
     base: Any
     strides: Any
+
+
+class Sizes(NamedTuple):
+    """Those arguments, bundled again inside the kernel."""
+
+    sequences: Any
+    tokens: Any
+    capacity: Any  # the longest context that the block table can describe
+    table_stride: Any
+    splits: Any
+    pages: Any  # in the cache
+    clears: Any  # whether the rows of `out` that belong to no sequence become zeros
 
 
 class Results(NamedTuple):

@@ -25,6 +25,7 @@ class Call(NamedTuple):
     scale: float
     causal: bool
     splits: int | None
+    clears: bool  # `out` is ours, so its rows that belong to no sequence must be written too
 
     @property
     def group(self) -> int:
@@ -33,7 +34,7 @@ class Call(NamedTuple):
 
     @property
     def capacity(self) -> int:
-        """The longest context that the block table can describe. Longer lengths are cut to it."""
+        """The longest context that the block table can describe."""
         return min(self.block_tables.shape[1] * self.latent.shape[1], 1 << 30)
 
     @property

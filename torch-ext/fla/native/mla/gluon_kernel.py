@@ -69,8 +69,6 @@ def _copy_part(tile, part, piece, start, page, ARCH: gl.constexpr, LAYOUT: gl.co
 @gluon.jit
 def fetch(latent, rope, buffers, piece, start, pages, ARCH: gl.constexpr, STATIC: gl.constexpr):
     """Start copying the tile at `start`. Past the end there is still a group, so that waits count the same."""
-    if ARCH.copies_past_end:
-        pages = gl.where(piece.end > 0, pages[0], 0), gl.where(piece.end > 0, pages[1], 0)
     if ARCH.copies_past_end or start < piece.end:
         _copy_part(latent, buffers.latent, piece, start, pages[0], ARCH, ARCH.latent_copy, STATIC)
         _copy_part(rope, buffers.rope, piece, start, pages[1], ARCH, ARCH.rope_copy, STATIC)
@@ -109,9 +107,13 @@ def first_pages(buffers, piece, TILES: gl.constexpr, ARCH: gl.constexpr, STATIC:
 
 @gluon.jit
 def fill_ring(latents, ropes, buffers, piece, pages, ARCH: gl.constexpr, STATIC: gl.constexpr):
+    """Returns which threads have met a bad page."""
+    is_bad = schedule.is_outside(piece, pages[0][0])
     for i in gl.static_range(gl.constexpr(len(pages) - 1)):
+        is_bad |= schedule.is_outside(piece, pages[i][0])
         fetch(latents.index(i), ropes.index(i), buffers, piece, piece.start + i * STATIC.keys, pages[i], ARCH, STATIC)
     schedule.leave_record(buffers, piece)
+    return is_bad
 
 
 @gluon.jit
@@ -125,7 +127,7 @@ def attend_piece(buffers, piece, ARCH: gl.constexpr, STATIC: gl.constexpr):
     # Every load that depends on no other starts before the first is waited for.
     first = first_pages(buffers, piece, STAGES, ARCH, STATIC)
     q_latent, q_rope = _load_query(buffers, piece, ARCH, STATIC)
-    fill_ring(latents, ropes, buffers, piece, first, ARCH, STATIC)
+    is_bad = fill_ring(latents, ropes, buffers, piece, first, ARCH, STATIC)
     q_latent, q_rope, factor = fp8.fit_query(q_latent, q_rope, latents.dtype)
     DTYPE: gl.constexpr = q_latent.dtype
     held_latent, held_rope = ARCH.hold(q_latent, ARCH), ARCH.hold(q_rope, ARCH)
@@ -152,9 +154,10 @@ def attend_piece(buffers, piece, ARCH: gl.constexpr, STATIC: gl.constexpr):
         next_pages = look_up(buffers, piece, refill + KEYS, ARCH, STATIC)
         tl.debug_barrier()  # every warp is done with the tile
         fetch(latent, rope, buffers, piece, refill, pages, ARCH, STATIC)
+        is_bad |= schedule.is_outside(piece, pages[0])
         stage, pages = next_stage(stage, STATIC), next_pages
     ARCH.wait(0)
 
     peak, mass = gl.convert_layout(peak, BY_ROW), gl.convert_layout(gl.sum(mass, 1), BY_ROW)
     o_row, o_channel = rows(ROWS, ARCH.acc), columns(LATENT, ARCH.acc)
-    schedule.finish(buffers, piece, acc, peak, mass, o_row, o_channel, DTYPE, STATIC)
+    return schedule.finish(buffers, piece, acc, peak, mass, is_bad, o_row, o_channel, DTYPE, STATIC)

@@ -101,7 +101,15 @@ def decode(route: str, call: Call, hardware: Hardware) -> None:
         float(call.scale),
         results,
     )
-    sizes = sequences, tokens, call.capacity, table.stride(0), plan.splits
+    sizes = (
+        sequences,
+        tokens,
+        call.capacity,
+        table.stride(0),
+        plan.splits,
+        min(call.latent.shape[0], 2**31 - 1),
+        int(call.clears),
+    )
     launch(kernel, device, (plan.programs, plan.lanes, kv_heads), buffers, *sizes, **constants)
     if plan.slots:
         grid = plan.programs * merge_constants["WORKERS"], plan.lanes, kv_heads

@@ -9,6 +9,9 @@ A piece that is a whole task writes the result. Any other writes its own softmax
 workspace, with a record for `combine.py`. Slot p is for the piece with which program p starts, slot `programs + p` for
 a later one; so a task's pieces are in the slot of its first, and then in those of the programs that follow.
 
+An index that is out of range is never followed. A bad length or page makes its sequence's result NaN, and bad bounds
+make every result NaN, since the sequences may then overlap.
+
 No function here makes a tensor from nothing, because Gluon would need its layout: callers pass the offsets in.
 """
 
@@ -28,6 +31,7 @@ LOG2_E, LN_2 = tl.constexpr(1.4426950408889634), tl.constexpr(0.6931471805599453
 NO_PEAK = tl.constexpr(-3e38)
 # The largest weight in float16, in which a long context's small ones would otherwise be lost.
 HALF_WEIGHT = tl.constexpr(2.0**15)
+_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 
 
 class Piece(NamedTuple):
@@ -38,31 +42,53 @@ class Piece(NamedTuple):
     end: Any
     lead: Any  # under a causal mask, token t sees the keys before t + lead
     slot: Any  # -1 for a whole task
+    pages: Any  # in the cache; 0 if the sequence's length is out of range, so that no page is valid
+    task_rows: Any  # `rows` is less while the earlier tokens' rows are done again
     dealt: Any  # its task's first step and number of steps; `program`, `total` and `active`
 
 
 @triton.jit
-def _measure(buffers, sequence, sizes, STATIC: tl.constexpr):
-    """Of a sequence, or a tensor of them: its query tokens first:last, its length, its tasks, and the steps of each."""
-    sequences, tokens, capacity, _, splits = sizes
-    cu, used, exists = buffers.cu_seqlens_q, buffers.seqused_k, sequence < sequences
+def _read_sequence(buffers, sequence, sizes):
+    cu, used, exists = buffers.cu_seqlens_q, buffers.seqused_k, sequence < sizes.sequences
     first = tl.load(cu.base + sequence * cu.strides[0], exists, 0)
     last = tl.load(cu.base + (sequence + 1) * cu.strides[0], exists, 0)
-    length = tl.load(used.base + sequence * used.strides[0], exists, 0)
-    first = tl.minimum(tl.maximum(first, 0), tokens).to(tl.int32)
-    last = tl.minimum(tl.maximum(last, first), tokens).to(tl.int32)
-    length = tl.minimum(tl.maximum(length, 0), capacity).to(tl.int32)
+    return first, last, tl.load(used.base + sequence * used.strides[0], exists, 0)
+
+
+@triton.jit
+def _measure(read, sizes, STATIC: tl.constexpr):
+    """Of a sequence, or a tensor of them: its query tokens first:last, its length, its tasks, and the steps of each.
+
+    A length that is out of range counts as 1, with which a piece looks up one page and finds it invalid."""
+    first, last, length = read[0].to(tl.int32), read[1].to(tl.int32), read[2]
+    length = tl.where((length < 0) | (length > sizes.capacity), 1, length).to(tl.int32)
     tasks = tl.cdiv((last - first) * STATIC.group, STATIC.rows)
     if tl.num_programs(1) > 1:  # every instruction up to the first copy delays the whole call
         tasks = tl.cdiv(tasks, tl.num_programs(1))
-    steps = tl.where(splits > 0, splits, tl.cdiv(length, STATIC.keys) + OVERHEAD)
+    steps = tl.where(sizes.splits > 0, sizes.splits, tl.cdiv(length, STATIC.keys) + OVERHEAD)
     return first, last, length, tasks, steps
 
 
 @triton.jit
 def _costs(buffers, o_sequence, sizes, STATIC: tl.constexpr):
-    _, _, _, tasks, steps = _measure(buffers, o_sequence, sizes, STATIC)
-    return tasks * steps
+    """Each sequence's steps, or -1 if its bounds decrease or lie outside the tokens."""
+    read = _read_sequence(buffers, o_sequence, sizes)
+    _, _, _, tasks, steps = _measure(read, sizes, STATIC)
+    return tl.where((read[0] < 0) | (read[1] < read[0]) | (read[1] > sizes.tokens), -1, tasks * steps)
+
+
+@triton.jit
+def _fill_unowned(buffers, sizes, start, end, is_valid, o_element, STATIC: tl.constexpr):
+    """Writes the rows of the tokens outside start:end, which no piece will. All programs of a KV head share them."""
+    results, BLOCK = buffers.results, o_element.shape[0]
+    start, covered = tl.where(is_valid, start, 0).to(tl.int32), tl.where(is_valid, end - start, 0).to(tl.int32)
+    me = tl.program_id(1) * tl.num_programs(0) + tl.program_id(0)
+    for outside in range(me, (sizes.tokens - covered) * STATIC.group, tl.num_programs(0) * tl.num_programs(1)):
+        row = tl.where(outside < start * STATIC.group, outside, outside + covered * STATIC.group)
+        store_lse(results, row, tl.where(is_valid, float("-inf"), float("nan")), True, STATIC)
+        value, writes = tl.where(is_valid, 0.0, float("nan")), (sizes.clears != 0) | ~is_valid
+        for channel in range(0, STATIC.latent, BLOCK):
+            store_result(results, row, channel + o_element, value, writes, STATIC)
 
 
 @triton.jit
@@ -101,8 +127,12 @@ def _program_and_lane():
 
 @triton.jit
 def run_pieces(buffers, sizes, o_sequence, attend: tl.constexpr, ARCH: tl.constexpr, STATIC: tl.constexpr):
-    """Call `attend(buffers, piece, ARCH, STATIC)` for each of our pieces. Grid: (programs, lanes, kv_heads)."""
-    sequences, _, _, table_stride, splits = sizes
+    """Call `attend(buffers, piece, ARCH, STATIC)` for each of our pieces. Grid: (programs, lanes, kv_heads).
+
+    It returns what `finish` does. A draft token's slot may hold NaN, which a weight of zero does not keep from the
+    tokens before it. Their rows are then done again without the last token's key, as often as it takes.
+    """
+    sequences, splits = sizes.sequences, sizes.splits
     program, lane = _program_and_lane()
     programs = tl.num_programs(0)
     slots = first_slot(lane, tl.where(splits > 0, programs, 2 * programs))
@@ -114,10 +144,16 @@ def run_pieces(buffers, sizes, o_sequence, attend: tl.constexpr, ARCH: tl.conste
         tl.store(records + (programs + program) * RECORD + PIECES, 0)
 
     BLOCK: tl.constexpr = o_sequence.shape[0]
+    cu = buffers.cu_seqlens_q
+    first_token, end_token = tl.load(cu.base), tl.load(cu.base + sequences * cu.strides[0])
     first_costs = _costs(buffers, o_sequence, sizes, STATIC)
-    total = tl.sum(first_costs)
+    total, least = tl.sum(first_costs), tl.min(first_costs)
     for block in range(BLOCK, sequences, BLOCK):
-        total += tl.sum(_costs(buffers, block + o_sequence, sizes, STATIC))
+        later_costs = _costs(buffers, block + o_sequence, sizes, STATIC)
+        total, least = total + tl.sum(later_costs), tl.minimum(least, tl.min(later_costs))
+    total = tl.where(least < 0, 0, total)
+    if (least < 0) | (end_token - first_token != sizes.tokens):
+        _fill_unowned(buffers, sizes, first_token, end_token, least >= 0, o_sequence, STATIC)
     active = tl.maximum(tl.minimum(programs, tl.where(splits > 0, total, total // (OVERHEAD + 1))), 1)
     begin, stop = _share(program, total, active), tl.minimum(_share(program + 1, total, active), total)
 
@@ -130,9 +166,11 @@ def run_pieces(buffers, sizes, o_sequence, attend: tl.constexpr, ARCH: tl.conste
         more, steps_in_them = _passed(costs, begin - origin)
         sequence, origin, block = sequence + more, origin + steps_in_them, block + BLOCK
 
-    step = begin
-    while step < stop:
-        first, last, length, tasks, steps = _measure(buffers, sequence, sizes, STATIC)
+    step, left_off = begin, 0  # the task's last tokens, whose rows are done
+    # Hoisting out of this loop costs the inner one its registers. The interpreter takes a `condition` for always true.
+    while step < stop if _INTERPRETED else tl.condition(step < stop, disable_licm=True):
+        read = _read_sequence(buffers, sequence, sizes)
+        first, last, length, tasks, steps = _measure(read, sizes, STATIC)
         if tasks > 0:
             task = (step - origin) // steps
             task_origin = origin + task * steps
@@ -147,21 +185,28 @@ def run_pieces(buffers, sizes, o_sequence, attend: tl.constexpr, ARCH: tl.conste
                 start, end = _share(low, tiles, splits), _share(high, tiles, splits)
             else:
                 start, end = tl.maximum(low - OVERHEAD, 0), tl.maximum(high - OVERHEAD, 0)
+            again = False
             if rows > 0:
-                table = buffers.table.base + tl.cast(sequence, tl.int64) * table_stride
-                end = tl.minimum(end * STATIC.keys, length)
+                table = buffers.table.base + tl.cast(sequence, tl.int64) * sizes.table_stride
+                last_token, lead = (first_row + rows - 1) // STATIC.group - left_off, length - last + 1
+                end, is_cut = tl.minimum(end * STATIC.keys, length), length != read[2]
+                if STATIC.causal:
+                    end = tl.where(is_cut, end, tl.maximum(tl.minimum(end, last_token + lead), 0))
                 piece = Piece(
                     table,
                     first_row,
-                    rows,
+                    tl.minimum(rows, (last_token + 1) * STATIC.group - first_row),
                     start * STATIC.keys,
                     end,
-                    length - last + 1,
+                    lead,
                     slot,
+                    tl.where(is_cut, 0, sizes.pages),
+                    rows,
                     (task_origin, steps, program, total, active),
                 )
-                attend(buffers, piece, ARCH, STATIC)
-            step = task_origin + high
+                again = attend(buffers, piece, ARCH, STATIC)
+            left_off = tl.where(again, left_off + 1, 0)
+            step = tl.where(again, step, task_origin + high)
         if step == origin + tasks * steps:
             sequence += 1
             origin = step
@@ -178,7 +223,7 @@ def leave_record(buffers, piece):
         tl.store(record + FIRST_PROGRAM, leader)
         tl.store(record + FIRST_SLOT, leader + tl.num_programs(0) * (_share(leader, total, active) < task_origin))
         tl.store(record + FIRST_ROW, piece.first_row)
-        tl.store(record + ROWS, piece.rows)
+        tl.store(record + ROWS, piece.task_rows)
 
 
 @triton.jit
@@ -211,8 +256,16 @@ def look_up(buffers, piece, key, STATIC: tl.constexpr):
 
 
 @triton.jit
+def is_outside(piece, page):
+    """Without its sign, a negative page is higher than any real one."""
+    unsigned = page.to(tl.uint64 if page.dtype.primitive_bitwidth == 64 else tl.uint32, bitcast=True)
+    return unsigned >= piece.pages.to(tl.uint32)
+
+
+@triton.jit
 def cache_pointers(part, piece, key, page, o_channel, STATIC: tl.constexpr):
-    """[keys, channels] of the cache's latent or RoPE part."""
+    """[keys, channels] of the cache's latent or RoPE part. The first page stands in for one that is out of range."""
+    page = tl.where(is_outside(piece, page), 0, page)
     key = _clamp(key, piece)
     offset = key % STATIC.page_size if STATIC.page_size else key
     p_key = part.base + tl.program_id(2).to(tl.int64) * part.strides[2]
@@ -287,8 +340,16 @@ def store_lse(results, row, lse, mask, STATIC: tl.constexpr):
 
 
 @triton.jit
-def finish(buffers, piece, acc, peak, mass, o_row, o_channel, DTYPE: tl.constexpr, STATIC: tl.constexpr):
-    """Write the piece's result. `mass` has been summed by now."""
+def finish(buffers, piece, acc, peak, mass, is_bad, o_row, o_channel, DTYPE: tl.constexpr, STATIC: tl.constexpr):
+    """Write the piece's result. `mass` has been summed by now, and `is_bad` says which threads met a bad page.
+
+    Returns whether a later token's key may have brought NaN to an earlier token's rows."""
+    again = False
+    if STATIC.causal:
+        if piece.first_row // STATIC.group < (piece.first_row + piece.rows - 1) // STATIC.group:
+            again = tl.sum(mass) * 0.0 != 0  # The last token sees every key, so their NaN is in its mass.
+    is_spoilt = (piece.start < piece.end) & (tl.max(is_bad.to(tl.int32)) > 0)
+    mass = tl.where(is_spoilt, float("nan"), mass)
     results, m_row = buffers.results, o_row < piece.rows
     factor = (1 / HALF_WEIGHT if DTYPE == tl.float16 else 1) / divisor(mass)  # noqa: SIM300
     if buffers.kv_descale is not None:
@@ -306,3 +367,4 @@ def finish(buffers, piece, acc, peak, mass, o_row, o_channel, DTYPE: tl.constexp
         KEEP: tl.constexpr = STATIC.overlap and buffers.latent.base.dtype.element_ty.primitive_bitwidth > 8
         tl.store(p_mean, mean, m_row[:, None], eviction_policy="evict_last" if KEEP else "")
         tl.store(results.part_lse + piece.slot.to(tl.int64) * STATIC.rows + o_row, lse, m_row)
+    return again

@@ -13,16 +13,25 @@ def _gather(part: Tensor, pages: Tensor, slots: Tensor, seen: Tensor) -> Tensor:
     return part[pages, slots].float().masked_fill_(~seen[:, :, None, None], 0).transpose(1, 2)
 
 
+def _is_spoilt(call: Call) -> Tensor:
+    """For each sequence, whether its length or a page that it uses is out of range."""
+    table, lengths, (pages, page_size) = call.block_tables, call.seqused_k, call.latent.shape[:2]
+    used = torch.arange(table.shape[1], device=table.device) * page_size < lengths[:, None]
+    return (lengths < 0) | (lengths > call.capacity) | (used & ((table < 0) | (table >= pages))).any(1)
+
+
 def decode(call: Call) -> None:
     (tokens, heads, channels), (_, page_size, kv_heads, latent_size) = call.q.shape, call.latent.shape
     device, on_host = call.q.device, call.q.device.type == "cpu"
-    token, ends = torch.arange(tokens, device=device), call.cu_seqlens_q[1:].long().contiguous()
+    token, bounds = torch.arange(tokens, device=device), call.cu_seqlens_q.long()
+    ends, page_count = bounds[1:].contiguous(), call.latent.shape[0]
     sequence = torch.searchsorted(ends, token, right=True).clamp_(max=len(ends) - 1)
-    owned = (token >= call.cu_seqlens_q[0]) & (token < ends[-1])
-    visible = call.seqused_k.long().clamp(0, call.capacity)[sequence]
+    owned = (token >= bounds[0]) & (token < ends[-1])
+    visible = call.seqused_k.long()[sequence]
+    spoilt = (owned & _is_spoilt(call)[sequence]) | (bounds.cummax(0).values.clamp(0, tokens) != bounds).any()
     if call.causal:
         visible -= ends[sequence] - 1 - token
-    visible *= owned
+    visible *= owned & ~spoilt
 
     q = call.q.float().reshape(tokens, kv_heads, call.group, channels) * call.scale
     for descale in call.q_descale, call.kv_descale:
@@ -32,7 +41,7 @@ def decode(call: Call) -> None:
     mass, acc = torch.zeros_like(peak), q.new_zeros((*q.shape[:3], latent_size))
 
     # Reading the lengths is free on the host. Elsewhere it would synchronise, so the whole table is walked.
-    longest = int(visible.max()) if on_host else call.capacity
+    longest = int(visible.max()) if on_host else call.capacity if page_count else 0
     step = max(16, _BLOCK_ELEMENTS // (tokens * kv_heads * channels))
     for start in range(0, longest, step):
         live = token[visible > start] if on_host else slice(None)
@@ -51,5 +60,6 @@ def decode(call: Call) -> None:
     acc /= mass.clamp(min=1)  # the mass is 0 where no key was seen, and otherwise at least 1
     if call.kv_descale is not None:
         acc *= call.kv_descale.reshape(())
-    call.out.copy_(torch.where(owned[:, None, None], acc.view(tokens, heads, latent_size), call.out))
-    call.lse.copy_((peak + mass.log()).view(tokens, heads))
+    out = acc.view(tokens, heads, latent_size).masked_fill_(spoilt[:, None, None], torch.nan)
+    call.out.copy_(out if call.clears else torch.where((owned | spoilt)[:, None, None], out, call.out))
+    call.lse.copy_((peak + mass.log()).view(tokens, heads).masked_fill_(spoilt[:, None], torch.nan))

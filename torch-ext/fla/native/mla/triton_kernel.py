@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from . import fp8, schedule
-from .arguments import SIZES
+from .arguments import SIZES, Sizes
 
 
 @triton.jit
@@ -39,10 +39,12 @@ def _attend(buffers, piece, ARCH: tl.constexpr, STATIC: tl.constexpr):
     acc = tl.zeros((ROWS, WIDTH), tl.float32)
     # Pages are looked up one tile ahead: inside the pipeline the lookup would take half of its stages.
     next_page = schedule.look_up(buffers, piece, piece.start + o_key, STATIC)
+    is_bad = schedule.is_outside(piece, next_page)
     schedule.leave_record(buffers, piece)
     for start in tl.range(piece.start, piece.end, KEYS, num_stages=STATIC.stages):
         key = start + o_key
         page, next_page = next_page, schedule.look_up(buffers, piece, key + KEYS, STATIC)
+        is_bad |= schedule.is_outside(piece, page)
         latent = fp8.widen(_load_keys(buffers.latent, piece, key, page, o_latent, STATIC.latent, STATIC), DTYPE)
         scores = tl.zeros_like(mass)
         if STATIC.rope:
@@ -52,11 +54,11 @@ def _attend(buffers, piece, ARCH: tl.constexpr, STATIC: tl.constexpr):
         weights, shrink, peak = schedule.softmax_step(schedule.masked(scores * scale, key, limit), peak)
         mass = mass * shrink[:, None] + weights  # summed across warps only at the end
         acc = tl.dot(schedule.round_weights(weights, DTYPE), latent, acc * shrink[:, None], input_precision="ieee")
-    schedule.finish(buffers, piece, acc, peak, tl.sum(mass, 1), o_row, o_latent, DTYPE, STATIC)
+    return schedule.finish(buffers, piece, acc, peak, tl.sum(mass, 1), is_bad, o_row, o_latent, DTYPE, STATIC)
 
 
 @triton.jit(do_not_specialize=SIZES)
-def attend(buffers, sequences, tokens, capacity, table_stride, splits, STATIC: tl.constexpr):
+def attend(buffers, sequences, tokens, capacity, table_stride, splits, pages, clears, STATIC: tl.constexpr):
     o_sequence = tl.arange(0, 128)
-    sizes = sequences, tokens, capacity, table_stride, splits
+    sizes = Sizes(sequences, tokens, capacity, table_stride, splits, pages, clears)
     schedule.run_pieces(buffers, sizes, o_sequence, _attend, None, STATIC)

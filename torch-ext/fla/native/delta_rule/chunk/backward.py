@@ -3,17 +3,18 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...hardware import Hardware
 from ...replay import empty, replayed
 from ..call import Inputs, Options
-from . import split
+from . import float16, split
 from .forward import Kept
 from .gradients.launch import Scanned, input_gradients
 from .pieces import clear_padding
 from .plan import CHUNK, make_plan
-from .scan import Prepared, channels_last, dense_where_needed, prepare_call, prepare_summaries, run_scan
+from .scan import Prepared, channels_last, dense_state, dense_where_needed, prepare_call, prepare_summaries, run_scan
 
 
 def _launches(tensors: Sequence[Any], options: Options, hardware: Hardware) -> tuple[Tensor | None, ...]:
@@ -31,13 +32,13 @@ def _launches(tensors: Sequence[Any], options: Options, hardware: Hardware) -> t
 
     rows = plan.chunks * heads.HV * heads.VP
     states, errors = empty(d_o, rows, heads.BK), empty(d_o, rows, CHUNK)
-    run_scan(call, x.v, start, states=states, errors=errors)
+    run_scan(call, x.v, x.initial_state, start, states=states, errors=errors)
     d_states, d_v = empty(d_o, rows, heads.BK), empty(d_o, *d_o.shape)
     d_initial = None if x.initial_state is None else call.empty_states(plan.sequences)
-    run_scan(call, d_o, d_start, end=d_initial, out=d_v, states=d_states, reverse=True)
+    run_scan(call, d_o, d_final, d_start, end=d_initial, out=d_v, states=d_states, reverse=True)
 
     dq, dk, dg, dbeta, sums = input_gradients(call, Scanned(d_o, d_v, errors, states, d_states))
-    clear_padding(plan, x.cu_seqlens, dq, dk, d_v, dg, dbeta)
+    clear_padding(plan, x.cu_seqlens, (dq, dk, d_v, dg, dbeta), d_initial, sums)
     return dq, dk, d_v, dg, dbeta, sums, d_initial
 
 
@@ -45,16 +46,22 @@ def backward(
     x: Inputs, options: Options, hardware: Hardware, d_o: Tensor, d_final: Tensor | None, kept: Sequence[Any] = ()
 ) -> Inputs:
     """The gradient of each input, in its shape and type. `kept` is the forward's. Needs at least one token."""
-    d_o, d_final = channels_last(d_o.to(x.q.dtype)), None if d_final is None else d_final.float().contiguous()
-    found: Sequence[Any] = replayed(
-        _launches, (*dense_where_needed(x, options), d_o, d_final, *kept), options, hardware
-    )
-    sums, d_initial = found[5:]
-    d_a_log = d_bias = None
-    if sums is not None:
-        d_a_log, d_bias = sums.sum(0)[..., : x.k.shape[3]].unbind(1)
-        d_a_log = d_a_log.sum(1)
-    return Inputs(*found[:5], *map(_like, (d_a_log, d_bias, d_initial), x[5:8]))
+    d_o, d_final, dense = channels_last(d_o.to(x.q.dtype)), dense_state(d_final), dense_where_needed(x, options)
+
+    def run(x: Inputs, options: Options, d_o: Tensor, d_final: Tensor | None) -> Inputs:
+        found: Sequence[Any] = replayed(_launches, (*x, d_o, d_final, *kept), options, hardware)
+        sums, d_initial = found[5:]
+        d_a_log = d_bias = None
+        if sums is not None:
+            d_a_log, d_bias = sums.sum(0)[..., : x.k.shape[3]].unbind(1)
+            d_a_log = d_a_log.sum(1)
+        return Inputs(*found[:5], d_a_log, d_bias, d_initial)
+
+    if x.q.dtype == torch.float16:
+        gradients = float16.in_range(run, dense, options, d_o, d_final)
+    else:
+        gradients = run(dense, options, d_o, d_final)
+    return Inputs(*gradients[:5], *map(_like, gradients[5:8], x[5:8]))
 
 
 def _like(gradient: Tensor | None, like: Tensor | None) -> Tensor | None:
@@ -66,5 +73,10 @@ def _like(gradient: Tensor | None, like: Tensor | None) -> Tensor | None:
 def state_gradient(x: Inputs, options: Options, hardware: Hardware, d_o: Tensor) -> Tensor:
     """[N, HV, K, V]: the gradient of each sequence's initial state, through its outputs alone."""
     call = prepare_summaries(x, options, hardware, backward=True)
-    totals = split.sequence_gradients(call, channels_last(d_o.to(call.plan.dtype)))
+    d_o = channels_last(d_o.to(call.plan.dtype))
+    if d_o.dtype == torch.float16:
+        factor = float16.gradient_factor(x, d_o, None)
+        totals = split.sequence_gradients(call, float16.times(d_o, factor)) / factor
+    else:
+        totals = split.sequence_gradients(call, d_o)
     return totals[..., : call.plan.heads.K, : call.plan.heads.V].contiguous()

@@ -56,15 +56,22 @@ class Plan(NamedTuple):
     chunks: int  # slots for the chunks of all sequences
     span: int  # chunks in a segment
     segments: int  # slots for the segments of all sequences
+    summaries: int  # how many of those, at the front, can belong to a sequence that is split
     may_split: bool  # some length would be split, with the rest of the call as it is
     backward: bool  # `prepare` also leaves what only the gradients need
     crowded: bool  # there are enough segments to give each processor a wide tile
     gluon: bool  # Hopper's kernels take the stages that they can
     fused: bool  # one of them prepares as it scans
+    unit_keys: bool  # q and k have length 1, or the kernels give it to them
 
     @property
     def split(self) -> bool:
-        return self.segments > self.sequences
+        return self.summaries > 0
+
+    @property
+    def terms(self) -> int:
+        """How many triangles hold each T: see `workspace.py`."""
+        return 2 if not self.heads.per_channel and self.dtype.itemsize == 2 else 1
 
     @property
     def gluon_prepare(self) -> bool:
@@ -83,8 +90,9 @@ class Plan(NamedTuple):
         """For a scan that reads `token_tiles` tiles of [64, BK] in each step."""
         heads, size = self.heads, self.dtype.itemsize
         wide = self.crowded and heads.VP % 128 == 0 and heads.BK <= 128 and size == 2
+        triangles = 1 if heads.per_channel else (token_tiles > 1) + self.terms
         for BV in (128, 64) if wide else (64,):
-            stage = CHUNK * (token_tiles * heads.BK + BV + (CHUNK if heads.per_channel else 2 * CHUNK)) * size + 1024
+            stage = CHUNK * (token_tiles * heads.BK + BV + triangles * CHUNK) * size + 1024
             stores = BV * (CHUNK + heads.BK * stores_states) * size
             # On Hopper, GDN's values and vectors go to registers at once, which frees one stage of their buffers.
             spared = CHUNK * BV * size + 1024 if self.hardware.capability == 90 and not heads.per_channel else 0
@@ -133,9 +141,12 @@ def make_plan(x: Inputs, options: Options, hardware: Hardware, backward: bool = 
     if may_split and chunks >= 4 * _SHORTEST_SEGMENT:
         span = max(cdiv(chunks, most_segments), _SHORTEST_SEGMENT)
     sequences, slots, segments = B, B * chunks, B * cdiv(chunks, span)
+    summaries = segments if span < chunks else 0
     if x.cu_seqlens is not None:  # each sequence after the first may start one more of each
         sequences = x.cu_seqlens.shape[0] - 1
         slots, segments = chunks + sequences - 1, cdiv(chunks, span) + sequences - 1
+        if summaries:  # only a sequence longer than a segment is split, however many short or empty ones there are
+            summaries = cdiv(chunks, span) + min(sequences, cdiv(chunks, span) - 1) - 1
     crowded = may_split or _is_crowded(sequences, heads, hardware)
     fusable = options.gluon and options.l2norm and not heads.per_channel and not options.return_intermediate_states
     # Fusing pays only on a full GPU, and rounds differently. Without the time split, the batch may change no bit.
@@ -149,9 +160,11 @@ def make_plan(x: Inputs, options: Options, hardware: Hardware, backward: bool = 
         slots,
         span,
         segments,
+        summaries,
         may_split,
         backward,
         crowded,
         options.gluon,
         fused,
+        options.l2norm or options.unit_keys,
     )

@@ -13,7 +13,7 @@ from . import workspace as ws
 from .pieces import Tables, find_chunk
 from .plan import Plan
 from .prepare_warp import prepare_gdn_in_a_warp
-from .steps import activate_gate, dot, inverse_norm, load_beta, load_raw_gate, running_gate
+from .steps import BETA_GAIN, activate_gate, dot, inverse_norm, load_beta, load_raw_gate, running_gate, two_terms
 from .tokens import load_tile, strided
 
 
@@ -34,7 +34,6 @@ def prepare_gdn(
     DtBias,
     Beta,
     Mixers,
-    Writers,
     Inverses,
     Scales,
     Chunks,
@@ -42,6 +41,7 @@ def prepare_gdn(
     scale,
     HEADS: tl.constexpr,
     ACT: tl.constexpr,
+    BACKWARD: tl.constexpr,
     SOLVE: tl.constexpr,
 ):
     """One program for each record."""
@@ -55,20 +55,28 @@ def prepare_gdn(
     gate, total = running_gate(activate_gate(load_raw_gate((G, ALog, DtBias), at, hv, 0, 1, HEADS), ACT))
     k_norm = inverse_norm(tl.sum(k.to(tl.float32) * k, 1), ACT)
     q_norm = inverse_norm(tl.sum(q.to(tl.float32) * q, 1), ACT)
-    tail = ws.store_gdn_scales(Scales, record, gate, total, beta, k_norm, q_norm, scale, Inverses is not None, HEADS)
+    ws.store_gdn_scales(Scales, record, gate, total, beta, k_norm, q_norm, scale, BACKWARD, HEADS)
 
     j, i = tl.arange(0, 64)[:, None], tl.arange(0, 64)[None, :]
-    decay = tl.exp2(tl.where(i >= j, gate[None, :] - gate[:, None], float("-inf"))) * (k_norm * beta)[:, None]
-    a = (dot(k, k.T) * decay * -k_norm[None, :]).to(SOLVE)
-    p = (dot(k, q.T) * decay * q_norm[None, :]).to(SOLVE)
+    decay = tl.exp2(tl.where(i >= j, gate[None, :] - gate[:, None], float("-inf")))
+    # In float16 the decay comes after the inverse, as in `prepare_warp.py`. Other keys may need it to stay in range.
+    if SOLVE.is_fp16():
+        before, after = tl.where(i >= j, (k_norm * beta)[:, None], 0.0), decay
+    else:
+        before, after = decay * (k_norm * beta)[:, None], 1.0
+    a = (dot(k, k.T) * before * -k_norm[None, :]).to(SOLVE)
+    p = (dot(k, q.T) * before * (q_norm * BETA_GAIN)[None, :]).to(SOLVE)
     inverse = tl.where(i == j, 1.0, tl.where(levels.pairs_at(i, j, 0), a, 0.0)).to(SOLVE)
     for level in range(1, levels.LEVELS):
         inverse = _merge(inverse, tl.where(levels.pairs_at(i, j, level), a, 0.0).to(SOLVE))
-    mixer = dot(inverse, p) * scale
-    ws.store_triangle(Writers, record, inverse * tail[None, :])
-    ws.store_triangle(Mixers, record, mixer)
-    if Inverses is not None:
-        ws.store_triangle(Inverses, record, inverse)
+    ws.store_triangle(Mixers, record, dot(inverse, p) * after * (scale / BETA_GAIN))
+    decayed = inverse.to(tl.float32) * after
+    if Inverses.dtype.element_ty.is_fp32():
+        ws.store_triangle(Inverses, record, decayed)
+    else:
+        high, low = two_terms(decayed, Inverses.dtype.element_ty)
+        ws.store_triangle(Inverses, 2 * record, high)
+        ws.store_triangle(Inverses, 2 * record + 1, low)
 
 
 @triton.jit
@@ -134,7 +142,8 @@ def prepare_kda(
     own = tl.zeros((64, 64), tl.float32)
     for b in tl.static_range(BLOCKS):
         own = dot(k[b], q[b].T, own)
-    p, inverse, beta = tl.where(i == j, own, 0.0).to(SOLVE), (i == j).to(SOLVE), beta.to(SOLVE)[:, None]
+    p, inverse = tl.where(i == j, own, 0.0).to(SOLVE), (i == j).to(SOLVE)
+    beta, raised_beta = beta.to(SOLVE)[:, None], (beta * BETA_GAIN).to(SOLVE)[:, None]
     for level in tl.range(levels.LEVELS, num_stages=STAGES):
         spans = levels.spans(Levels, level)
         kk, kq = tl.zeros((64, 64), tl.float32), tl.zeros((64, 64), tl.float32)
@@ -147,9 +156,10 @@ def prepare_kda(
         inverse = _merge(inverse, kk.to(SOLVE) * m_level * -beta)
 
     to_end, from_start = levels.spans(Levels, levels.TO_END), levels.spans(Levels, levels.FROM_START)
-    mixer, writers = (dot(inverse, p * beta) * scale).to(DTYPE), ()
+    mixer, writers = (dot(inverse, p * raised_beta) * (scale / BETA_GAIN)).to(DTYPE), ()
     for b in tl.static_range(BLOCKS):
-        writers += (dot(inverse, k[b] * tl.exp2(dot(to_end, g[b])).to(SOLVE) * beta).to(DTYPE),)
+        raised = dot(inverse, k[b] * raised_beta * tl.exp2(dot(to_end, g[b])).to(SOLVE))
+        writers += ((raised * (1 / BETA_GAIN)).to(DTYPE),)
     ws.store_triangle(Mixers, record, mixer)
     if Inverses is not None:
         ws.store_triangle(Inverses, record, inverse)
@@ -172,7 +182,7 @@ def _kernel(plan: Plan) -> tuple[Any, int, dict[str, Any]]:
 
         return prepare_kda_sm90, heads.HV, {}
     # Unit keys keep every entry of A, P and T within float16's range, which has the digits that repeated keys need.
-    narrow = plan.activations.l2norm and plan.dtype != torch.float32
+    narrow = plan.unit_keys and plan.dtype != torch.float32
     solve = {"SOLVE": tl.float16 if narrow else tl.float32}
     if heads.per_channel:
         roomy = narrow and plan.hardware.capability == 90
@@ -182,8 +192,8 @@ def _kernel(plan: Plan) -> tuple[Any, int, dict[str, Any]]:
             {**solve, "WIDTH": min(heads.BK, 128) if roomy else 64, "STAGES": 3 if roomy else 1},
         )
     if narrow and plan.hardware.kind != "rocm":
-        return prepare_gdn_in_a_warp, heads.H, {"num_warps": 1}
-    return prepare_gdn, heads.HV, solve
+        return prepare_gdn_in_a_warp, heads.H, {"BACKWARD": plan.backward, "num_warps": 1}
+    return prepare_gdn, heads.HV, {"BACKWARD": plan.backward, **solve}
 
 
 def prepare(x: Inputs, scale: float, plan: Plan, tables: Tables) -> ws.Workspace:
@@ -191,7 +201,7 @@ def prepare(x: Inputs, scale: float, plan: Plan, tables: Tables) -> ws.Workspace
     if plan.heads.per_channel:
         outputs = work.mixers, work.inverses, work.scales, work.tiles, *([] if plan.gluon_prepare else [work.levels])
     else:
-        outputs = work.mixers, work.writers, work.inverses, work.scales
+        outputs = work.mixers, work.inverses, work.scales
     launch(
         kernel,
         x.q.device,

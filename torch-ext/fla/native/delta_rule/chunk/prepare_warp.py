@@ -2,6 +2,7 @@
 
 It skips the zero half of each triangle and never waits at a barrier, and the value heads of a qk head share their Gram
 matrices. So it inverts without the gate and applies the decay afterwards, which needs unit keys to stay in range.
+That order also keeps a repeated key's entries of A equal: with the decay, each diagonal would round in its own way.
 """
 
 import triton
@@ -9,7 +10,7 @@ import triton.language as tl
 
 from . import workspace as ws
 from .pieces import find_chunk
-from .steps import activate_gate, inverse_norm, load_beta, load_raw_gate, running_gate
+from .steps import BETA_GAIN, activate_gate, inverse_norm, load_beta, load_raw_gate, running_gate, two_terms
 from .tokens import first_row
 
 
@@ -106,7 +107,6 @@ def prepare_gdn_in_a_warp(
     DtBias,
     Beta,
     Mixers,
-    Writers,
     Inverses,
     Scales,
     Chunks,
@@ -114,6 +114,7 @@ def prepare_gdn_in_a_warp(
     scale,
     HEADS: tl.constexpr,
     ACT: tl.constexpr,
+    BACKWARD: tl.constexpr,
 ):
     """One program for each chunk and qk head."""
     GROUP: tl.constexpr = HEADS.HV // HEADS.H
@@ -128,10 +129,8 @@ def prepare_gdn_in_a_warp(
     for member in range(GROUP):
         record = tl.program_id(0) * GROUP + member
         gate, total = running_gate(g_next)
-        tail = ws.store_gdn_scales(
-            Scales, record, gate, total, beta_next, k_norm, q_norm, scale, Inverses is not None, HEADS
-        )
-        gates, betas, tails = _quarters(gate), _quarters(beta_next), _quarters(tail)
+        ws.store_gdn_scales(Scales, record, gate, total, beta_next, k_norm, q_norm, scale, BACKWARD, HEADS)
+        gates, betas = _quarters(gate), _quarters(beta_next)
         if GROUP > 1:  # loaded a head ahead, as nothing else hides the wait
             hv_next = h * GROUP + tl.minimum(member + 1, GROUP - 1)
             g_next = activate_gate(load_raw_gate((G, ALog, DtBias), at, hv_next, 0, 1, HEADS), ACT)
@@ -143,8 +142,8 @@ def prepare_gdn_in_a_warp(
             diagonal_t += (inverse_t,)
         for j in tl.static_range(4):
             # Forward substitution down tile column j: t is tile (i, j) of the ungated T, transposed, and
-            # written[i - j] that of beta T.
-            written, writer_strip, mixer_strip, inverse_strip = (), (), (), ()
+            # written[i - j] that of beta T, which raised[i - j] has with beta's gain.
+            written, raised, mixer_strip, inverse_strip, remainder_strip = (), (), (), (), ()
             for i in tl.static_range(j, 4):
                 if i == j:
                     t = diagonal_t[j]
@@ -154,19 +153,19 @@ def prepare_gdn_in_a_warp(
                         t = _times_transpose(written[p - j], kk[i][p], t)
                     t = _times_transpose(t, diagonal[i])
                 written += (t * betas[i].to(tl.float16)[None, :],)
+                raised += (t * (betas[i] * BETA_GAIN).to(tl.float16)[None, :],)
                 mixer = tl.zeros((16, 16), tl.float32)
                 for p in tl.static_range(j, i + 1):
-                    mixer = _times_transpose(written[p - j], qk[i][p], mixer, tl.float32)
+                    mixer = _times_transpose(raised[p - j], qk[i][p], mixer, tl.float32)
                 gap = gates[i][None, :] - gates[j][:, None]
                 if i == j:
                     gap = tl.where(tl.arange(0, 16)[None, :] > tl.arange(0, 16)[:, None], gap, 0.0)
                 decay = tl.exp2(gap)
-                mixer_strip += ((mixer * decay * scale).to(DTYPE),)
+                mixer_strip += ((mixer * decay * (scale / BETA_GAIN)).to(DTYPE),)
                 # The product with I widens to float32 in fewer instructions and registers than a cast.
-                decayed = _times_transpose(t, eye, None, tl.float32) * decay
-                writer_strip += ((decayed * tails[i][None, :]).to(DTYPE),)
-                inverse_strip += (decayed.to(DTYPE),)
-            _store_strip(Writers, record, writer_strip)
+                high, low = two_terms(_times_transpose(t, eye, None, tl.float32) * decay, DTYPE)
+                inverse_strip += (high,)
+                remainder_strip += (low,)
             _store_strip(Mixers, record, mixer_strip)
-            if Inverses is not None:
-                _store_strip(Inverses, record, inverse_strip)
+            _store_strip(Inverses, 2 * record, inverse_strip)
+            _store_strip(Inverses, 2 * record + 1, remainder_strip)

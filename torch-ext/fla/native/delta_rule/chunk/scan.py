@@ -10,6 +10,7 @@ from ...hardware import Hardware
 from ...launch import launch
 from ...replay import empty
 from ..call import Inputs, Options
+from . import float16
 from . import workspace as ws
 from .pieces import Tables, find_segment, make_tables
 from .plan import CHUNK, Plan, Tiling, make_plan
@@ -36,7 +37,7 @@ class Prepared(NamedTuple):
     def blocks(self, matrix: torch.Tensor | None, rows: int, columns: int | None = None) -> Any:
         return ws.blocks(matrix, rows, columns, self.plan.hardware.has_tma)
 
-    def operands(self, values: torch.Tensor, queries: bool, backward: bool, tiling: Tiling) -> tuple[Any, ...]:
+    def operands(self, values: torch.Tensor, queries: bool, tiling: Tiling) -> tuple[Any, ...]:
         """What a walk reads: Q, K, V (or dO), Mixers, Inverses, Scales and Tiles."""
         x, heads, work = self.x, self.plan.heads, self.work
         q, k = (None, None) if heads.per_channel else (x.q if queries else None, x.k)
@@ -44,19 +45,27 @@ class Prepared(NamedTuple):
         return (
             *inputs,
             work.mixers,
-            work.inverses if backward else work.writers,
+            work.inverses,
             work.scales,
             self.blocks(work.tiles, CHUNK),
         )
 
-    def empty_states(self, *count: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    def empty_states(self, *count: int, dtype: torch.dtype = torch.float32, zeros: bool = False) -> torch.Tensor:
         heads = self.plan.heads
         sizes = (heads.V, heads.K) if self.v_first else (heads.K, heads.V)
-        return empty(self.x.q, *count, heads.HV, *sizes, dtype=dtype)
+        return empty(self.x.q, *count, heads.HV, *sizes, dtype=dtype, zeros=zeros)
 
 
 def channels_last(x: torch.Tensor) -> torch.Tensor:
     return x if x.ndim == 3 or x.stride(3) == 1 else x.contiguous()
+
+
+def dense_state(state: torch.Tensor | None) -> torch.Tensor | None:
+    """Contiguous float32, and aligned like the states that we allocate, from which the scan cannot tell it."""
+    if state is None:
+        return None
+    state = state.float().contiguous()
+    return state.clone() if state.data_ptr() & 15 else state
 
 
 def dense_where_needed(x: Inputs, options: Options) -> Inputs:
@@ -71,7 +80,7 @@ def dense_where_needed(x: Inputs, options: Options) -> Inputs:
         beta,
         x.A_log.contiguous() if activated and x.A_log is not None else None,
         x.dt_bias.contiguous() if activated and x.dt_bias is not None else None,
-        None if x.initial_state is None else x.initial_state.float().contiguous(),
+        dense_state(x.initial_state),
         None if x.cu_seqlens is None else x.cu_seqlens.contiguous(),
     )
 
@@ -84,8 +93,9 @@ def prepare_call(x: Inputs, options: Options, plan: Plan) -> Prepared:
 
 
 def prepare_summaries(x: Inputs, options: Options, hardware: Hardware, backward: bool) -> Prepared:
-    """For a call that is summarised, and not scanned."""
-    x = dense_where_needed(x._replace(initial_state=None), options)
+    """For sequences of one length that are summarised, and not scanned."""
+    assert x.cu_seqlens is None
+    x, options = float16.with_unit_keys(dense_where_needed(x._replace(initial_state=None), options), options)
     return prepare_call(x, options, make_plan(x, options, hardware, backward)._replace(fused=False))
 
 
@@ -102,6 +112,7 @@ def scan(
     States,
     Errors,
     Start,
+    SegmentStarts,
     End,
     Segments,
     T,
@@ -114,8 +125,9 @@ def scan(
     V_FIRST: tl.constexpr,
     REVERSE: tl.constexpr,
 ):
-    """Start has a state for each segment, and End for each sequence. Whether they are used is decided at run time, so
-    that neither an initial state nor the time split costs a compilation. In reverse, V is dO and O is dV."""
+    """Start and End have a state for each sequence, and SegmentStarts for each segment of a split one. Whether they are
+    used is decided at run time, so that neither an initial state nor the time split costs a compilation. In reverse, V
+    is dO and O is dV."""
     BLOCKS: tl.constexpr = HEADS.VP // BV
     index, row = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * BV
     hv = index % HEADS.HV
@@ -123,8 +135,10 @@ def scan(
     if place < 0:
         return
     segment = at, first_chunk, tl.minimum(tl.cdiv(at[2], 64), span), hv, row
-    p_state, m_state = state_tile(Start, index, row, BV, V_FIRST, HEADS)
-    s = tl.load(p_state, m_state & (has_start != 0), 0.0)
+    is_split = (place > 0) | (at[2] > span * 64)
+    source, source_index = tl.where(is_split, SegmentStarts, Start), tl.where(is_split, index, sequence * HEADS.HV + hv)
+    p_state, m_state = state_tile(tl.multiple_of(source, 16), source_index, row, BV, V_FIRST, HEADS)
+    s = tl.load(p_state, m_state & (is_split | (has_start != 0)), 0.0)
     if REVERSE:
         s = walk_backward(s, segment, Q, K, V, Mixers, Inverses, Scales, Tiles, O, States, HEADS, STAGES)
         ends = place == 0
@@ -142,6 +156,7 @@ def run_scan(
     call: Prepared,
     values: torch.Tensor,
     start: torch.Tensor | None,
+    segment_starts: torch.Tensor | None,
     *,
     end: torch.Tensor | None = None,
     out: torch.Tensor | None = None,
@@ -161,11 +176,12 @@ def run_scan(
         scan,
         values.device,
         (plan.segments * heads.HV * (heads.VP // tiling.BV),),
-        *call.operands(values, out is not None, backward, tiling),
+        *call.operands(values, out is not None, tiling),
         call.tiled(out, tiling.BV),
         call.blocks(states, tiling.BV) if backward else states,
         call.blocks(errors, tiling.BV),
         unused if start is None else start,
+        unused if segment_starts is None else segment_starts,
         unused if end is None else end,
         call.tables.segments,
         values.shape[1],

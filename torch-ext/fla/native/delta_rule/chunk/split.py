@@ -11,7 +11,7 @@ from ...launch import launch
 from ...replay import empty
 from . import summaries
 from . import workspace as ws
-from .pieces import find_sequence
+from .pieces import find_segment
 from .scan import Prepared
 from .steps import dot, halves
 from .walk import state_tile
@@ -25,7 +25,7 @@ def _rows(Matrices, index, row, HEIGHT: tl.constexpr, HEADS: tl.constexpr):
     return summaries.entries(Matrices, index, o_row, tl.arange(0, HEADS.BK)[None, :], HEIGHT, HEADS)
 
 
-@triton.jit(do_not_specialize=["T", "span", "slots", "has_start"])
+@triton.jit(do_not_specialize=["T", "span", "has_start"])
 def chain(
     Offsets,
     Maps,
@@ -33,24 +33,28 @@ def chain(
     Starts,
     Totals,
     Segments,
-    FirstSegments,
     T,
     span,
-    slots,
     has_start,
     HEADS: tl.constexpr,
     STAGES: tl.constexpr,
     V_FIRST: tl.constexpr,
     REVERSE: tl.constexpr,
 ):
-    """One program for each sequence, value head and block of rows. It writes either the state at which each segment
-    starts, or the whole sequence's summary."""
+    """One program for each split sequence, value head and block of rows. It writes either the state at which each
+    segment starts, or the whole sequence's summary. A packed batch has programs for each slot that may hold a summary,
+    and those of a sequence's first segment do its work."""
     HEIGHT: tl.constexpr = HEADS.VP if REVERSE else HEADS.VP + HEADS.BK
     BLOCKS: tl.constexpr = (HEADS.VP if Totals is None else HEIGHT) // _ROWS
-    own, row = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * _ROWS
-    first, count = find_sequence(Segments, FirstSegments, own // HEADS.HV, T, span, slots)
+    first, hv = tl.program_id(0) // BLOCKS // HEADS.HV, tl.program_id(0) // BLOCKS % HEADS.HV
+    if Segments is None:
+        first *= tl.cdiv(T, span * 64)
+    sequence, at, _, place = find_segment(Segments, first, T, span)
+    own, row, count = sequence * HEADS.HV + hv, tl.program_id(0) % BLOCKS * _ROWS, tl.cdiv(at[2], span * 64)
+    if (place != 0) | (count < 2):
+        return
     STEP: tl.constexpr = -HEADS.HV if REVERSE else HEADS.HV
-    index = (first + count - 1 if REVERSE else first) * HEADS.HV + own % HEADS.HV
+    index = (first + count - 1 if REVERSE else first) * HEADS.HV + hv
     BK: tl.constexpr = HEADS.BK
     if Totals is None:
         p_state, m_state = state_tile(Start, own, row, _ROWS, V_FIRST, HEADS)
@@ -86,20 +90,19 @@ def _chain(
 ) -> None:
     plan, heads = call.plan, call.plan.heads
     rows = heads.VP if totals is None else totals.shape[2]
+    chains = plan.sequences if plan.split and call.tables.segments is None else plan.summaries
     launch(
         chain,
         maps.device,
-        (plan.sequences * heads.HV * rows // _ROWS.value if plan.split else 0,),
+        (chains * heads.HV * rows // _ROWS.value,),
         offsets,
         call.blocks(maps, heads.BK),
         offsets if start is None else start,
         starts,
         totals,
         call.tables.segments,
-        call.tables.first_segments,
         call.x.q.shape[1],
         plan.span,
-        plan.segments,
         int(start is not None),
         HEADS=heads,
         STAGES=3 if plan.hardware.shared_bytes >= 200 * 1024 else 1,
@@ -111,20 +114,20 @@ def _chain(
 
 
 def forward_starts(call: Prepared) -> tuple[torch.Tensor | None, torch.Tensor | None]:
-    """The state at which each segment starts, and if the call is split, the segments' maps."""
+    """If the call is split: the state at which each segment of a split sequence starts, and those segments' maps."""
     if _wanted(call, reverse=False):
         offsets, maps = summaries.of_states(call)
         starts = call.empty_states(offsets.shape[0])
         _chain(call, offsets, maps, call.x.initial_state, starts, None, reverse=False)
         if call.plan.split:
             return starts, maps
-    return call.x.initial_state, None
+    return None, None
 
 
 def reverse_starts(
     call: Prepared, maps: torch.Tensor | None, d_o: torch.Tensor, d_final: torch.Tensor | None
 ) -> torch.Tensor | None:
-    """The gradient of the state that leaves each segment."""
+    """If the call is split: the gradient of the state that leaves each segment of a split sequence."""
     if _wanted(call, reverse=True):
         offsets = summaries.of_gradients(call, d_o)
         starts = call.empty_states(offsets.shape[0])
@@ -132,7 +135,7 @@ def reverse_starts(
         _chain(call, offsets, maps, d_final, starts, None, reverse=True)
         if call.plan.split:
             return starts
-    return d_final
+    return None
 
 
 def _totals(call: Prepared, offsets: torch.Tensor, maps: torch.Tensor, reverse: bool) -> torch.Tensor:

@@ -13,6 +13,8 @@ from .tokens import load_scalars, load_tile
 _PRECISION = tl.constexpr("ieee" if triton.knobs.runtime.interpret else "bf16x3")
 # 2^-60 is zero to any sum in float32. Stronger gates, -inf too, are held here so that sums of gates keep their digits.
 GATE_FLOOR = tl.constexpr(-60.0)
+# Beta is multiplied by this where it enters a float16 operand, so that 1e-7 keeps its digits there and 2 still fits.
+BETA_GAIN = tl.constexpr(4096.0)
 
 
 @triton.jit
@@ -29,6 +31,17 @@ def halves(x, DTYPE: tl.constexpr = tl.bfloat16):
     """Two bfloat16 numbers whose sum is `x` to 16 bits. Rounding by hand lets both casts go two at a time."""
     high = ((x.to(tl.uint32, bitcast=True) + 0x8000) & 0xFFFF0000).to(tl.float32, bitcast=True)
     return high.to(DTYPE), (x - high).to(DTYPE)
+
+
+@triton.jit
+def two_terms(x, DTYPE: tl.constexpr):
+    """`x` rounded to a 16-bit DTYPE, and what the rounding took from it."""
+    if DTYPE.is_bf16():
+        high, low = halves(x)
+    else:
+        high = x.to(DTYPE)
+        low = (x - high).to(DTYPE)
+    return high, low
 
 
 @triton.jit

@@ -79,7 +79,7 @@ def _summarise(call: Prepared, d_o: torch.Tensor | None, maps: torch.Tensor | No
         summarise,
         offsets.device,
         (offsets.numel() // (tiling.BV * (heads.BK if reverse else tiling.BV)),),
-        *call.operands(call.x.v if d_o is None else d_o, reverse, reverse, tiling),
+        *call.operands(call.x.v if d_o is None else d_o, reverse, tiling),
         offsets,
         maps,
         call.tables.segments,
@@ -96,7 +96,7 @@ def _summarise(call: Prepared, d_o: torch.Tensor | None, maps: torch.Tensor | No
 
 
 def _count(call: Prepared, whole: bool) -> int:
-    return call.plan.segments if whole or call.plan.split else 0
+    return call.plan.segments if whole else call.plan.summaries
 
 
 def empty_maps(call: Prepared, count: int) -> torch.Tensor:

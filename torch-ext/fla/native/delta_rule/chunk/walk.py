@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from . import workspace as ws
-from .steps import dot
+from .steps import dot, two_terms
 from .tokens import later, load_tile, store_tile
 
 
@@ -43,6 +43,20 @@ def _reader(X, Tiles, at, hv, record, WHICH: tl.constexpr, HEADS: tl.constexpr):
 
 
 @triton.jit
+def _times_inverse(x, Inverses, record, acc, REVERSE: tl.constexpr, HEADS: tl.constexpr):
+    """acc + x T^T, or in reverse acc + x T."""
+    if HEADS.per_channel or x.dtype.is_fp32():
+        inverse = ws.load_triangle(Inverses, record)
+        acc = dot(x, inverse.T if REVERSE else inverse, acc)
+    elif REVERSE:
+        high, low = ws.load_triangle(Inverses, 2 * record), ws.load_triangle(Inverses, 2 * record + 1)
+        acc = dot(x, high.T, dot(x, low.T, acc))
+    else:  # One product spares a wait. In reverse, Triton would not pipeline its load.
+        acc = dot(tl.join(x, x).permute(0, 2, 1).reshape(x.shape[0], 128), ws.load_both_terms(Inverses, record), acc)
+    return acc
+
+
+@triton.jit
 def walk_forward(
     s,
     segment,
@@ -62,11 +76,14 @@ def walk_forward(
 ):
     """States gets the state that enters each chunk, in the caller's layout.
 
-    With Errors this is the backward's replay: it gets Z^T as [VP, 64] blocks, and States dense [VP, BK] blocks.
-    Otherwise Inverses is the workspace's `writers`."""
+    With Errors this is the backward's replay: it gets Z^T as [VP, 64] blocks, and States dense [VP, BK] blocks."""
     start, first_chunk, chunks, hv, row = segment
     BV: tl.constexpr = s.shape[0]
     DTYPE: tl.constexpr = Mixers.dtype.element_ty
+    # An error times beta can be four times the largest value, so float16 holds a quarter of everything. The backward
+    # has scaled its values to fit.
+    SHRINK: tl.constexpr = 4.0 if DTYPE.is_fp16() and Errors is None else 1.0
+    s *= 1 / SHRINK
     for chunk in tl.range(chunks, num_stages=STAGES):
         at, record = later(start, chunk), (first_chunk + chunk) * HEADS.HV + hv
         decay = ws.load_decay(Scales, record, HEADS)
@@ -78,33 +95,44 @@ def walk_forward(
                 ws.store_block(States, record * HEADS.VP + row, s_low)
             else:
                 p_state, m_state = state_tile(States, record, row, BV, V_FIRST, HEADS)
-                tl.store(p_state, s_low, m_state)
+                tl.store(p_state, s * SHRINK, m_state)
         x = dot(s_low, k.T)
         if not HEADS.per_channel:
             x *= _columns(Scales, record, ws.K_SCALE, HEADS)
-        x = (v.T - x).to(DTYPE)
+        x = (v.T.to(tl.float32) * (1 / SHRINK) - x).to(DTYPE)
         if O is not None:
             o = dot(s_low, _reader(Q, Tiles, at, hv, record, ws.READ_QUERIES, HEADS).T)
             if not HEADS.per_channel:
                 o *= _columns(Scales, record, ws.Q_SCALE, HEADS)
             o = dot(x, ws.load_triangle(Mixers, record), o)
-            store_tile(O, at, hv, row, HEADS.V, o.to(DTYPE).T)
+            store_tile(O, at, hv, row, HEADS.V, (o * SHRINK).to(DTYPE).T)
         if Errors is not None or not HEADS.per_channel:
-            z = dot(x, ws.load_triangle(Inverses, record))
+            z = _times_inverse(x, Inverses, record, None, False, HEADS)
             if Errors is not None:
                 ws.store_block(Errors, record * HEADS.VP + row, z.to(DTYPE))
         if HEADS.per_channel:
             s = dot(x, ws.load_key_tile(Tiles, record, ws.WRITE_KEYS, HEADS), s * decay)
         else:
-            if Errors is not None:
-                z *= _columns(Scales, record, ws.TAIL_SCALE, HEADS)
+            z *= _columns(Scales, record, ws.TAIL_SCALE, HEADS)
             s = dot(z.to(DTYPE), k, s * decay)
-    return s
+    return s * SHRINK
 
 
 @triton.jit
 def walk_backward(
-    ds, segment, Q, K, DO, Mixers, Inverses, Scales, Tiles, DV, States, HEADS: tl.constexpr, STAGES: tl.constexpr
+    ds,
+    segment,
+    Q,
+    K,
+    DO,
+    Mixers,
+    Inverses,
+    Scales,
+    Tiles,
+    DV,
+    States,
+    HEADS: tl.constexpr,
+    STAGES: tl.constexpr,
 ):
     """From the last chunk to the first, with dS the gradient of the state that leaves a chunk:
 
@@ -131,7 +159,7 @@ def walk_backward(
             dv = dot(ds_low, ws.load_key_tile(Tiles, record, ws.WRITE_KEYS, HEADS).T, dv)
         else:
             dz = dot(ds_low, k.T) * _columns(Scales, record, ws.TAIL_SCALE, HEADS)
-            dv = dot(dz.to(DTYPE), ws.load_triangle(Inverses, record).T, dv)
+            dv = _times_inverse(dz.to(DTYPE), Inverses, record, dv, True, HEADS)
             do = (do * _columns(Scales, record, ws.Q_SCALE, HEADS)).to(DTYPE)
         if DV is not None:
             store_tile(DV, at, hv, row, HEADS.V, dv.to(DTYPE).T)
@@ -141,7 +169,7 @@ def walk_backward(
 
 
 @triton.jit
-def walk_map(m, segment, K, V, Writers, Scales, Tiles, HEADS: tl.constexpr, STAGES: tl.constexpr):
+def walk_map(m, segment, K, V, Inverses, Scales, Tiles, HEADS: tl.constexpr, STAGES: tl.constexpr):
     """From some rows of I, those of the segment's M, and as many columns of those of its C.
 
     It goes from the last chunk to the first, with M the map of all later chunks, so that C is only a sum:
@@ -159,10 +187,17 @@ def walk_map(m, segment, K, V, Writers, Scales, Tiles, HEADS: tl.constexpr, STAG
         v = load_tile(V, at, hv, column, HEADS.V, BV)
         if HEADS.per_channel:
             u = dot(m.to(k.dtype), ws.load_key_tile(Tiles, record, ws.WRITE_KEYS, HEADS).T)
-            reading = -u
+            m = dot((-u).to(k.dtype), k, m * decay)
         else:
-            u = dot(dot(m.to(k.dtype), k.T).to(k.dtype), ws.load_triangle(Writers, record).T)
+            u = dot(m.to(k.dtype), k.T) * _columns(Scales, record, ws.TAIL_SCALE, HEADS)
+            u = _times_inverse(u.to(k.dtype), Inverses, record, None, True, HEADS).to(k.dtype)
             reading = u * -_columns(Scales, record, ws.K_SCALE, HEADS)
-        m = dot(reading.to(k.dtype), k, m * decay)
+            if k.dtype.is_fp32():
+                m = dot(reading, k, m * decay)
+            else:
+                # C and M must have the same U. A difference would lie across the keys, where nothing corrects it, and
+                # add up over the segments.
+                high, low = two_terms(reading, k.dtype)
+                m = dot(high, k, dot(low, k, m * decay))
         c = dot(u.to(k.dtype), v, c)
     return m, c

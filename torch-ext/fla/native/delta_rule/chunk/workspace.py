@@ -1,10 +1,11 @@
 """What `prepare` leaves for the scans, in records numbered `chunk * HV + value head`.
 
-`mixers`    W^T. Like the next two, it is stored without its zeros.
-`writers`   GDN only: T^T, with the tail scale folded into its columns.
-`inverses`  for the backward only: T^T.
-`scales`    float32: the chunk's whole decay (one number, or one for each key channel), then vectors over its tokens.
-`tiles`     KDA only: k exp(G), q exp(G) and T^T beta (k exp(G_last - G)), each [64, BK].
+`mixers`     W^T. Like the next, it is stored without its zeros.
+`inverses`   T^T. KDA needs it only for the backward. GDN in 16 bits has two terms for each record: T^T rounded, and
+             what the rounding took. On a repeated key each diagonal of T repeats one rounding error, and the sum of
+             these can make a chunk's map expand the state where the true one contracts it.
+`scales`     float32: the chunk's whole decay (one number, or one for each key channel), then vectors over its tokens.
+`tiles`      KDA only: k exp(G), q exp(G) and T^T beta (k exp(G_last - G)), each [64, BK].
 
 GDN's scan reads raw q and k, and scales its products instead.
 """
@@ -20,7 +21,7 @@ from .levels import make_table
 from .plan import CHUNK, Heads, Plan
 from .tokens import descriptor
 
-# The vectors of a record. The forward needs only the first two, and only for GDN.
+# The vectors of a record. The forward needs only the first three, and only for GDN.
 K_SCALE = tl.constexpr(0)  # exp(G) / |k|
 Q_SCALE = tl.constexpr(1)  # scale exp(G) / |q|
 TAIL_SCALE = tl.constexpr(2)  # beta exp(G_last - G) / |k|
@@ -39,7 +40,6 @@ _TRIANGLE = tl.constexpr(32 * (64 + _GRAIN.value))
 
 class Workspace(NamedTuple):
     mixers: torch.Tensor
-    writers: torch.Tensor | None
     inverses: torch.Tensor | None
     scales: torch.Tensor
     tiles: torch.Tensor | None
@@ -62,8 +62,7 @@ def allocate(plan: Plan, like: torch.Tensor) -> Workspace:
     sums = torch.float32 if plan.dtype == torch.float32 else torch.float16
     return Workspace(
         empty(like, records, _TRIANGLE.value),
-        None if plan.heads.per_channel or plan.fused else empty(like, records, _TRIANGLE.value),
-        empty(like, records, _TRIANGLE.value) if plan.backward else None,
+        empty(like, records * plan.terms, _TRIANGLE.value) if plan.backward or not plan.heads.per_channel else None,
         empty(like, records, _scales_size.fn(plan.heads), dtype=torch.float32),
         empty(like, records * 3 * CHUNK, plan.heads.BK) if plan.heads.per_channel else None,
         make_table(like, sums) if plan.needs_levels else None,
@@ -121,6 +120,14 @@ def load_triangle(Triangles, record):
 
 
 @triton.jit
+def load_both_terms(Inverses, record):
+    """One above the other, as [128, 64]."""
+    row = tl.arange(0, 128)[:, None]
+    p_first, m_terms = triangle_entries(Inverses, 2 * record, row % 64, tl.arange(0, 64)[None, :])
+    return tl.load(p_first + row // 64 * _TRIANGLE, m_terms, 0.0)
+
+
+@triton.jit
 def store_triangle(Triangles, record, rows, first_row: tl.constexpr = 0):
     row, column = first_row + tl.arange(0, rows.shape[0])[:, None], tl.arange(0, 64)[None, :]
     p_triangle, m_triangle = triangle_entries(Triangles, record, row, column)
@@ -153,15 +160,12 @@ def vector(Scales, record, WHICH: tl.constexpr, HEADS: tl.constexpr, o_token=Non
 def store_gdn_scales(
     Scales, record, gate, total, beta, k_norm, q_norm, scale, BACKWARD: tl.constexpr, HEADS: tl.constexpr
 ):
-    """Returns the tail scale."""
-    tail = tl.exp2(total - gate) * k_norm * beta
     tl.store(decay_of(Scales, record, HEADS), tl.exp2(total))
     tl.store(vector(Scales, record, K_SCALE, HEADS), tl.exp2(gate) * k_norm)
     tl.store(vector(Scales, record, Q_SCALE, HEADS), tl.exp2(gate) * q_norm * scale)
+    tl.store(vector(Scales, record, TAIL_SCALE, HEADS), tl.exp2(total - gate) * k_norm * beta)
     if BACKWARD:
-        tl.store(vector(Scales, record, TAIL_SCALE, HEADS), tail)
         tl.store(vector(Scales, record, BETA, HEADS), beta)
         tl.store(vector(Scales, record, GATE, HEADS), gate)
         tl.store(vector(Scales, record, K_NORM, HEADS), k_norm)
         tl.store(vector(Scales, record, Q_NORM, HEADS), q_norm)
-    return tail

@@ -57,5 +57,5 @@ def for_convolution(kwargs: dict[str, Any], x: Tensor, weight: Tensor) -> dict[s
         return {}
     if tokens <= weight.shape[-1] and batch == 1:
         bounds = bounds + (tokens - bounds[-1])
-    marks = bounds.new_zeros(batch * tokens + 1).index_fill(0, bounds[1:-1].long().clamp(0, batch * tokens), 1)
+    marks = bounds.new_zeros(batch * tokens + 1).index_fill(0, bounds[:-1].long().clamp(0, batch * tokens), 1)
     return {"seq_idx": marks[:-1].view(batch, tokens).cumsum(1)}

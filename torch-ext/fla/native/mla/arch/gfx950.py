@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.amd import AMDMFMALayout, cdna4
 
 from .. import schedule
-from ..arguments import SIZES
+from ..arguments import SIZES, Sizes
 from ..gluon_kernel import Architecture, attend_piece
 
 
@@ -65,8 +65,8 @@ def _architecture(warps):
 
 
 @gluon.jit(do_not_specialize=SIZES)
-def attend_gfx950(buffers, sequences, tokens, capacity, table_stride, splits, STATIC: gl.constexpr):
+def attend_gfx950(buffers, sequences, tokens, capacity, table_stride, splits, pages, clears, STATIC: gl.constexpr):
     ARCH: gl.constexpr = _architecture(gl.num_warps())
     o_sequence = gl.arange(0, 64, gl.BlockedLayout([1], [64], [gl.num_warps()], [0]))
-    sizes = sequences, tokens, capacity, table_stride, splits
+    sizes = Sizes(sequences, tokens, capacity, table_stride, splits, pages, clears)
     schedule.run_pieces(buffers, sizes, o_sequence, attend_piece, ARCH, STATIC)

@@ -6,7 +6,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from ...hopper import hold, publish
 from .. import schedule
-from ..arguments import SIZES
+from ..arguments import SIZES, Sizes
 from ..gluon_kernel import attend_piece
 from .sm90_fp8 import fp8_architecture
 from .wgmma import accumulator, architecture, every_warp, relabel, transposed_accumulator
@@ -37,9 +37,9 @@ def _architecture(rows, keys, warps):
 
 
 @gluon.jit(do_not_specialize=SIZES)
-def attend_sm90(buffers, sequences, tokens, capacity, table_stride, splits, STATIC: gl.constexpr):
+def attend_sm90(buffers, sequences, tokens, capacity, table_stride, splits, pages, clears, STATIC: gl.constexpr):
     FP8: gl.constexpr = buffers.latent.base.dtype.element_ty.primitive_bitwidth == 8
     ROWS: gl.constexpr = STATIC.rows
     ARCH: gl.constexpr = fp8_architecture(ROWS) if FP8 else _architecture(ROWS, STATIC.keys, gl.num_warps())
-    sizes = sequences, tokens, capacity, table_stride, splits
+    sizes = Sizes(sequences, tokens, capacity, table_stride, splits, pages, clears)
     schedule.run_pieces(buffers, sizes, every_warp(), attend_piece, ARCH, STATIC)

@@ -12,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from ...hopper import VECTOR, hold, in_every_warp, meet, publish
 from .. import schedule
-from ..arguments import SIZES
+from ..arguments import SIZES, Sizes
 from ..gluon_kernel import columns, fetch, fill_ring, first_pages, look_up, new_ring, next_stage, rows
 from .wgmma import accumulator, architecture, every_warp, relabel
 
@@ -85,7 +85,7 @@ def _sum(latents, ropes, shrinks, totals, buffers, piece, ARCH: gl.constexpr, ST
     KEYS: gl.constexpr = STATIC.keys
     AHEAD: gl.constexpr = STATIC.stages - 1
     first = first_pages(buffers, piece, AHEAD, ARCH, STATIC)
-    fill_ring(latents, ropes, buffers, piece, first, ARCH, STATIC)
+    is_bad = fill_ring(latents, ropes, buffers, piece, first, ARCH, STATIC)
     tiles = gl.cdiv(piece.end - piece.start, KEYS)
     _land(AHEAD - 1, ARCH)
     meet("sync", _TURN)
@@ -99,6 +99,7 @@ def _sum(latents, ropes, shrinks, totals, buffers, piece, ARCH: gl.constexpr, ST
         # In between, this keeps ptxas from moving the lookup behind the copy, where it would wait for it.
         acc = _rescale(acc, shrinks.index(tile % 2))
         fetch(latents.index(free), ropes.index(free), buffers, piece, refill, pages, ARCH, STATIC)
+        is_bad |= schedule.is_outside(piece, pages[0])
         if tile + 1 < tiles:
             meet("sync", _SCORED)
         acc = warpgroup_mma(ropes.index(stage).permute((1, 0)), latents.index(stage), acc)
@@ -106,7 +107,8 @@ def _sum(latents, ropes, shrinks, totals, buffers, piece, ARCH: gl.constexpr, ST
     ARCH.wait(0)
     meet("sync", _TURN)
     peak, mass = totals.index(0).load(_BY_ROW), totals.index(1).load(_BY_ROW)
-    schedule.finish(buffers, piece, acc, peak, mass, rows(64, _SUMS), columns(512, _SUMS), latents.dtype, STATIC)
+    o_row, o_channel = rows(64, _SUMS), columns(512, _SUMS)
+    return (schedule.finish(buffers, piece, acc, peak, mass, is_bad, o_row, o_channel, latents.dtype, STATIC),)
 
 
 @gluon.jit
@@ -114,7 +116,7 @@ def _attend(buffers, piece, ARCH: gl.constexpr, STATIC: gl.constexpr):
     latents, ropes = new_ring(buffers, ARCH, STATIC)
     shrinks = gl.allocate_shared_memory(gl.float32, [2, 64], VECTOR)
     totals = gl.allocate_shared_memory(gl.float32, [2, 64], VECTOR)
-    gl.warp_specialize(
+    again = gl.warp_specialize(
         [
             (_sum, (latents, ropes, shrinks, totals, buffers, piece, ARCH, STATIC)),
             (_weigh, (latents, ropes, shrinks, totals, buffers, piece, STATIC)),
@@ -122,6 +124,7 @@ def _attend(buffers, piece, ARCH: gl.constexpr, STATIC: gl.constexpr):
         [4],
         [_SCORING_REGISTERS],
     )
+    return again[0]
 
 
 @gluon.constexpr_function
@@ -130,6 +133,6 @@ def _architecture():
 
 
 @gluon.jit(do_not_specialize=SIZES)
-def attend_sm90_wide(buffers, sequences, tokens, capacity, table_stride, splits, STATIC: gl.constexpr):
-    sizes = sequences, tokens, capacity, table_stride, splits
+def attend_sm90_wide(buffers, sequences, tokens, capacity, table_stride, splits, pages, clears, STATIC: gl.constexpr):
+    sizes = Sizes(sequences, tokens, capacity, table_stride, splits, pages, clears)
     schedule.run_pieces(buffers, sizes, every_warp(), _attend, _architecture(), STATIC)

@@ -24,7 +24,7 @@ from ...activations import write_strength
 from .. import workspace as ws
 from ..pieces import find_segment
 from ..scan import Prepared
-from ..steps import activate_gate, gate_parameters, inverse_norm
+from ..steps import BETA_GAIN, activate_gate, gate_parameters, inverse_norm
 from ..tokens import later, load_raw_scalars, strided
 from ..walk import state_entries
 from . import square
@@ -40,7 +40,7 @@ _KEY_STAGES = gl.constexpr(3)  # scanned, prepared and loading
 _VALUE_STAGES = gl.constexpr(2)
 _PREPARING_REGISTERS = gl.constexpr(152)  # of 168 for each thread; the scan's then have 176
 # The buffers in `prepared`, as in `workspace.py`.
-_INVERSE, _MIXER, _MINUS_K_SCALE, _Q_SCALE, _TAIL_SCALE, _DECAY = map(gl.constexpr, range(6))
+_INVERSE, _REMAINDER, _MIXER, _MINUS_K_SCALE, _Q_SCALE, _TAIL_SCALE, _DECAY = map(gl.constexpr, range(7))
 # Named barriers that hand `prepared` back and forth.
 _WRITTEN, _FREE = gl.constexpr(8), gl.constexpr(9)
 
@@ -113,11 +113,11 @@ def _prepare(
         k_norms.store(k_norm)
         q_norms.store(q_norm)
         tl.debug_barrier()
-        decay = gl.exp2(gates.load(COLUMNS)[None, :] - gates.load(ROWS)[:, None])
-        decay *= (k_norms.load(ROWS) * betas.load(ROWS))[:, None]
+        # The decay comes after the inverse, as in `prepare_warp.py`.
+        writing = (k_norms.load(ROWS) * betas.load(ROWS))[:, None]
         kk, kq = warpgroup_mma_wait(0, (kk, kq))
-        a = narrow(kk * decay * -k_norms.load(COLUMNS)[None, :], HALF=True)
-        p = keep(narrow(kq * decay * q_norms.load(COLUMNS)[None, :], HALF=True), "ge", writer)
+        a = narrow(kk * -writing * k_norms.load(COLUMNS)[None, :], HALF=True)
+        p = keep(narrow(kq * (writing * BETA_GAIN) * q_norms.load(COLUMNS)[None, :], HALF=True), "ge", writer)
         ahead = later(start, chunk + 1)
         raw_gate, raw_beta = load_raw_scalars(G, ahead, hv, o_token), load_raw_scalars(Beta, ahead, hv, o_token)
 
@@ -138,14 +138,20 @@ def _prepare(
         publish()
         inverse = square.substitute(start_inverse, steps)
         mixer = product(left(narrow(inverse, HALF=True), SQUARE), p, SQUARE, True)
+        # The limit keeps the decay finite where it meets the zeros below the diagonal.
+        decay = gl.exp2(gl.minimum(gates.load(COLUMNS)[None, :] - gates.load(ROWS)[:, None], 64.0))
+        inverse *= decay
+        high = narrow(inverse)
+        low = narrow(inverse - widen(high))
 
         meet("sync", _FREE)
         prepared[_MINUS_K_SCALE].store(-scales[0])
         prepared[_Q_SCALE].store(scales[1])
         prepared[_TAIL_SCALE].store(scales[2])
         prepared[_DECAY].store(gl.full([128], 0, gl.float32, gl.BlockedLayout([1], [32], [4], [0])) + gl.exp2(total))
-        prepared[_INVERSE].store(narrow(inverse))
-        prepared[_MIXER].store(narrow(warpgroup_mma_wait(0, (mixer,)) * scale))
+        prepared[_INVERSE].store(high)
+        prepared[_REMAINDER].store(low)
+        prepared[_MIXER].store(narrow(warpgroup_mma_wait(0, (mixer,)) * decay * (scale / BETA_GAIN)))
         fence_async_shared()
         meet("arrive", _WRITTEN)
 
@@ -220,7 +226,8 @@ def _scan(
         v = matrix(values[0].index(stage)).permute((1, 0)).load(_BY_TOKEN)
         x = left(narrow(widen(v) + x * prepared[_MINUS_K_SCALE].load(_TOKENS)[None, :]), _BY_TOKEN)
         if O is None:
-            square.store_triangle(Inverses, record, prepared[_INVERSE].load(square.whole_rows(8)))
+            square.store_triangle(Inverses, 2 * record, prepared[_INVERSE].load(square.whole_rows(8)))
+            square.store_triangle(Inverses, 2 * record + 1, prepared[_REMAINDER].load(square.whole_rows(8)))
             square.store_triangle(Mixers, record, prepared[_MIXER].load(square.whole_rows(8)))
         else:
             tma.store_wait(0)
@@ -228,7 +235,7 @@ def _scan(
             q = _wait_for_keys(keys, chunk)[0]  # a wait keeps ptxas from starting on o while x fills the registers
             o = product(s_low, q.permute((1, 0)), _BY_TOKEN) * prepared[_Q_SCALE].load(_TOKENS)[None, :]
             matrix(result).permute((1, 0)).store(narrow(warpgroup_mma(x, prepared[_MIXER], o)))
-        z = product(x, prepared[_INVERSE], _BY_TOKEN, True)
+        z = warpgroup_mma(x, prepared[_INVERSE], product(x, prepared[_REMAINDER], _BY_TOKEN, True), is_async=True)
         s *= prepared[_DECAY].load(gl.SliceLayout(1, _STATE))[:, None]
         z = warpgroup_mma_wait(0, (z,))
         if O is None:
@@ -280,6 +287,7 @@ def gdn_scan_sm90(
     keys = allocate(Q, _KEY_STAGES), allocate(K, _KEY_STAGES), new_barriers(_KEY_STAGES)
     values = allocate(V, _VALUE_STAGES), new_barriers(_VALUE_STAGES)
     prepared = (
+        gl.allocate_shared_memory(gl.bfloat16, [64, 64], MATRIX),
         gl.allocate_shared_memory(gl.bfloat16, [64, 64], MATRIX),
         gl.allocate_shared_memory(gl.bfloat16, [64, 64], MATRIX),
         _vector(),
@@ -348,7 +356,7 @@ def run_fused(
         strided(x.beta),
         chunks(out),
         *map(rows_of, (states, errors)),
-        *((work.mixers, work.inverses, work.scales) if out is None else (None, None, None)),
+        *((work.mixers, work.inverses, work.scales) if out is None else (None,) * 3),
         work.scales if start is None else start,
         work.scales if end is None else end,
         call.tables.segments,

@@ -16,7 +16,7 @@ from ....hopper import hold, publish
 from .. import levels
 from .. import workspace as ws
 from ..pieces import find_chunk
-from ..steps import activate_gate, gate_parameters, inverse_norm, load_beta
+from ..steps import BETA_GAIN, activate_gate, gate_parameters, inverse_norm, load_beta
 from ..tokens import first_row
 from .operands import keep, left, narrow, product, tokens_before, tokens_from, widen
 from .square import (
@@ -197,13 +197,14 @@ def prepare_kda_sm90(
     _prefetch(K, at, h, HEADS)
     _prefetch(Q, at, h, HEADS)
     diagonal, p = _within_tiles(q, k, gates, beta)
-    diagonal, beta = hold(diagonal), beta.to(gl.float16)[:, None]
+    diagonal, raised_beta = hold(diagonal), (beta * BETA_GAIN).to(gl.float16)[:, None]
+    beta = beta.to(gl.float16)[:, None]
     a, p = gl.full([64, 64], 0, gl.float16, SQUARE), on_the_diagonal(p)
     for level in tl.range(4, levels.LEVELS, disable_licm=True, loop_unroll_factor=1):
         kk, kq = _between_tiles(q, k, gates, level)
         a, p = a + kk, p + kq
     steps = hold(product(left(a * -beta, SQUARE), diagonal, SQUARE).to(gl.float16))
-    p = hold(p * beta)
+    p = hold(p * raised_beta)
 
     row = gl.arange(0, 64, gl.SliceLayout(1, _LEFT))
     from_start = tokens_before(row + 1, gl.float16, _LEFT)
@@ -217,11 +218,12 @@ def prepare_kda_sm90(
 
     to_end, writers = tokens_from(row + 1, gl.float16, _LEFT), ()
     for half in gl.static_range(2):
-        writers += (hold(k[half] * gl.exp2(product(to_end, gates[half], SQUARE)).to(gl.float16) * beta),)
+        writers += (hold(k[half] * raised_beta * gl.exp2(product(to_end, gates[half], SQUARE)).to(gl.float16)),)
     publish()
     inverse = narrow(substitute(widen(diagonal.load(SQUARE)), steps), HALF=True)
     for half in gl.static_range(2):
-        _store_tile(Tiles, record, ws.WRITE_KEYS, half, product(left(inverse, SQUARE), writers[half], SQUARE))
-    store_triangle(Mixers, record, product(left(inverse, SQUARE), p, SQUARE) * scale)
+        raised = product(left(inverse, SQUARE), writers[half], SQUARE)
+        _store_tile(Tiles, record, ws.WRITE_KEYS, half, narrow(raised) * (1 / BETA_GAIN))
+    store_triangle(Mixers, record, product(left(inverse, SQUARE), p, SQUARE) * (scale / BETA_GAIN))
     if Inverses is not None:
         store_triangle(Inverses, record, inverse)

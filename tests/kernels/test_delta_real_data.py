@@ -1,0 +1,98 @@
+"""GDN and KDA in 16 bits, on every set of kernels, with the inputs that random normal numbers never resemble.
+
+The interpreter is slow, so without a GPU the sequences are shorter and each fault is tried at its worst alone.
+"""
+
+import pytest
+import torch
+from support.delta_rule import CHUNK, GPU, assert_close, both_kinds, exact, make, results
+from support.kernel_sets import EVERY_SET, PORTABLE_SETS, kernel_set, launches
+from support.real_data import correlated, cycled, filled, scaled, with_typical_cosine, zero_padded
+
+every_set = pytest.mark.parametrize(("kind", "name"), EVERY_SET)
+# GDN's Gluon set has the portable forward.
+every_forward = pytest.mark.parametrize(("kind", "name"), [each for each in EVERY_SET if each != ("gdn", "gluon")])
+float16_sets = pytest.mark.parametrize("name", PORTABLE_SETS if GPU else PORTABLE_SETS[:2])
+
+
+def worst_first(names, cases):
+    return pytest.mark.parametrize(names, cases if GPU else cases[:1])
+
+
+def inputs(kind, name, length, dtype=torch.bfloat16):
+    size = 128 if GPU or name in ("gluon", "fused") else 64
+    options = {"initial_state": None, "output_final_state": name != "context parallel", "dtype": dtype}
+    return make(kind, length if GPU else 256, heads=(2, 2) if GPU else (1, 1), sizes=(size, size), **options)
+
+
+def compare(kind, name, x, bound, gradients=False, **keywords):
+    with kernel_set(kind, name) as op:
+        actual = results(op, x, gradients, **keywords)
+    assert_close(actual, results(exact, x, gradients, **keywords), bound)
+
+
+@every_forward
+@worst_first(
+    ("beta", "gate", "length", "bound"),
+    [
+        (1.984, 0, 2048, 0.2),
+        (1.875, 0, 2048, 0.2),
+        (1.953, -0.01, 2048, 0.2),
+        (1.997, 0, 2048, 0.5),
+        (1.984, 0, 16384, 0.2),
+        (1.997, 0, 16384, 0.5),
+        (0.996, 0, 16384, 8e-3),
+        (0.5, 0, 16384, 8e-3),
+    ],
+)
+def test_one_token_repeated(kind, name, beta, gate, length, bound):
+    x = filled(with_typical_cosine(cycled(inputs(kind, name, length), 1)), g=gate)
+    compare(kind, name, x | {"beta": torch.full_like(x["g"] if kind == "gdn" else x["g"][..., 0], beta)}, bound)
+
+
+@pytest.mark.gpu
+@both_kinds
+@pytest.mark.parametrize("batch", [1, 9])
+def test_the_batch_size_does_not_decide_whether_a_repeated_token_is_right(kind, batch):
+    x = filled(cycled(make(kind, 2048, batch=batch, heads=(2, 8), initial_state=None), 1), beta=1.953, g=-0.01)
+    with launches() as ran:
+        actual = results(CHUNK[kind], x)
+    assert ("chain" in ran) == (batch == 1)
+    assert_close(actual, results(exact, x), 0.2)
+
+
+@every_forward
+@worst_first(("beta", "bound"), [(0.996, 4e-2), (1.98, 0.2)])
+def test_one_key_with_random_values(kind, name, beta, bound):
+    compare(kind, name, filled(cycled(inputs(kind, name, 1024), 1, ["k"]), beta=beta, g=-3e-5), bound)
+
+
+@every_set
+@worst_first(("cosine", "bound"), [(0.99, 0.1), (0.9, 2e-2)])
+def test_the_gates_gradient_with_correlated_keys(kind, name, cosine, bound):
+    x = filled(correlated(inputs(kind, name, 512), cosine), beta=0.9, g=-0.01)
+    with kernel_set(kind, name) as op:
+        actual = results(op, x, gradients=True, sources=["o"])
+    assert_close({"d_g": actual["d_g"]}, {"d_g": results(exact, x, gradients=True, sources=["o"])["d_g"]}, bound)
+
+
+@every_set
+@worst_first("factor", [1e-7, 1e-6, 1e-5])
+def test_a_tiny_beta(kind, name, factor):
+    compare(kind, name, scaled(inputs(kind, name, 512), beta=factor), 8e-3, gradients=True)
+
+
+@both_kinds
+@float16_sets
+@pytest.mark.parametrize(("length", "slope"), [(30, 0.01), (0.01, 256)])
+def test_float16_gradients_do_not_depend_on_the_length_of_q_and_k(kind, name, length, slope):
+    x = scaled(inputs(kind, name, 512, torch.float16), q=length, k=length)
+    compare(kind, name, x, 8e-3, gradients=True, sources=["o"], gradient_size=slope)
+
+
+@both_kinds
+@float16_sets
+def test_float16_with_zero_padding_and_a_zero_key_with_a_large_value(kind, name):
+    x = zero_padded(inputs(kind, name, 512, torch.float16), 30)
+    x["k"][:, 40], x["v"][:, 40, :, 3] = 0, 140
+    compare(kind, name, x, 8e-3, gradients=True, sources=["o"], gradient_size=0.25)
