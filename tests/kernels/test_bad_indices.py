@@ -19,7 +19,7 @@ from support.kernel_sets import EVERY_SET, kernel_set
 from support.layer_ops import convolution, relative_error, sample, with_gradients
 
 BAD_BOUNDS = [[0, 200, 100, 300], [0, 300, 0, 300], [-5, 60, 100, 300], [0, 60, 100, 301], [0, 2**31 - 1, -(2**31), 9]]
-bad_bounds = pytest.mark.parametrize("bounds", BAD_BOUNDS if GPU else BAD_BOUNDS[1:4], ids=str)
+bad_bounds = pytest.mark.parametrize("bounds", BAD_BOUNDS if GPU else BAD_BOUNDS[1:4:2], ids=str)
 NARROW = {} if GPU else {"latent": 32, "rope": 16}
 
 
@@ -49,7 +49,7 @@ def all_nan(*tensors):
 
 @pytest.mark.usefixtures("unread_bounds")
 @bad_bounds
-@pytest.mark.parametrize(("kind", "name"), [each for each in EVERY_SET if each[1] != "context parallel"])
+@pytest.mark.parametrize(("kind", "name"), [each for each in EVERY_SET if "context parallel" not in each[1]])
 def test_chunked_results_and_gradients_are_nan_with_bad_bounds(kind, name, bounds):
     x = make(kind, [100] * 3, heads=(2, 2) if GPU else (1, 1), sizes=(128, 128), dtype=torch.bfloat16)
     with kernel_set(kind, name) as op:

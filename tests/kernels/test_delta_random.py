@@ -18,7 +18,7 @@ from support.delta_rule import (
     on,
     results,
 )
-from support.kernel_sets import EVERY_SET, RANKS, kernel_set
+from support.kernel_sets import EVERY_SET, GLUON_SETS, RANKS, kernel_set
 from support.real_data import correlated, cycled, scaled, with_runs, with_typical_cosine, zero_padded
 from support.sweep import count_calls
 
@@ -102,7 +102,7 @@ STRUCTURES = {
 
 def real_call(draw, kind, name):
     """The arguments, the sizes of the scaled ones, and the bound. It is long enough to be split."""
-    is_gluon, is_shared = name in ("gluon", "fused"), name == "context parallel"
+    is_gluon, is_shared = name in GLUON_SETS, "context parallel" in name
     dtype = torch.bfloat16 if is_gluon else draw.choice([torch.bfloat16, torch.float16])
     length = draw.randint(193, 700 if GPU else 230)
     lengths = length + -length % RANKS if is_shared else draw.choice([length, [draw.choice(EDGES[:5]), length]])
@@ -119,7 +119,7 @@ def real_call(draw, kind, name):
     return scaled(x, **{each: sizes[each] for each in sizes if each in x}), sizes, bounds[most_beta - 1]
 
 
-@pytest.mark.parametrize("seed", range(count_calls(on_gpu=270, on_cpu=18)))
+@pytest.mark.parametrize("seed", range(count_calls(on_gpu=275, on_cpu=22)))
 def test_a_random_call_in_16_bits_with_the_structure_and_range_of_real_data(seed):
     kind, name = EVERY_SET[seed % len(EVERY_SET)]
     x, sizes, bound = real_call(random.Random(seed), kind, name)

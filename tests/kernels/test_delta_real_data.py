@@ -6,12 +6,10 @@ The interpreter is slow, so without a GPU the sequences are shorter and each fau
 import pytest
 import torch
 from support.delta_rule import CHUNK, GPU, assert_close, both_kinds, exact, make, results
-from support.kernel_sets import EVERY_SET, PORTABLE_SETS, kernel_set, launches
+from support.kernel_sets import EVERY_SET, GLUON_SETS, PORTABLE_SETS, kernel_set, launches
 from support.real_data import correlated, cycled, filled, scaled, with_typical_cosine, zero_padded
 
 every_set = pytest.mark.parametrize(("kind", "name"), EVERY_SET)
-# GDN's Gluon set has the portable forward.
-every_forward = pytest.mark.parametrize(("kind", "name"), [each for each in EVERY_SET if each != ("gdn", "gluon")])
 float16_sets = pytest.mark.parametrize("name", PORTABLE_SETS if GPU else PORTABLE_SETS[:2])
 
 
@@ -20,8 +18,8 @@ def worst_first(names, cases):
 
 
 def inputs(kind, name, length, dtype=torch.bfloat16):
-    size = 128 if GPU or name in ("gluon", "fused") else 64
-    options = {"initial_state": None, "output_final_state": name != "context parallel", "dtype": dtype}
+    size = 128 if GPU or name in GLUON_SETS else 64
+    options = {"initial_state": None, "output_final_state": "context parallel" not in name, "dtype": dtype}
     return make(kind, length if GPU else 256, heads=(2, 2) if GPU else (1, 1), sizes=(size, size), **options)
 
 
@@ -31,7 +29,7 @@ def compare(kind, name, x, bound, gradients=False, **keywords):
     assert_close(actual, results(exact, x, gradients, **keywords), bound)
 
 
-@every_forward
+@every_set
 @worst_first(
     ("beta", "gate", "length", "bound"),
     [
@@ -61,7 +59,7 @@ def test_the_batch_size_does_not_decide_whether_a_repeated_token_is_right(kind, 
     assert_close(actual, results(exact, x), 0.2)
 
 
-@every_forward
+@every_set
 @worst_first(("beta", "bound"), [(0.996, 4e-2), (1.98, 0.2)])
 def test_one_key_with_random_values(kind, name, beta, bound):
     compare(kind, name, filled(cycled(inputs(kind, name, 1024), 1, ["k"]), beta=beta, g=-3e-5), bound)

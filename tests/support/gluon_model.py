@@ -70,6 +70,7 @@ class Shared:
         self.stages = {}
 
     def index(self, stage):
+        stage = int(stage)
         if stage not in self.stages:
             self.stages[stage] = self.program.adopt(self.data[stage])
         return self.stages[stage]
@@ -136,6 +137,7 @@ class Program:
 
     def __init__(self):
         self.buffers, self.turns, self.arrived = [], Turns(), set()
+        self.copies = [[]]  # the targets of unfinished `cp.async`, in groups
         self.products = collections.defaultdict(list)  # the operands of each partition's unfinished products
 
     def adopt(self, data):
@@ -178,6 +180,21 @@ class Program:
         window = _window(descriptor, at)
         window.copy_(source.data[tuple(map(slice, window.shape))])
 
+    def async_load(self, target, pointer, mask, cache_modifier=""):
+        target.use("loading", {"read", "written", "fenced", *_ASYNCHRONOUS})
+        target.data.copy_(pointer.load(mask))
+        self.copies[-1].append(target)
+
+    def commit_group(self):
+        self.copies.append([])
+
+    def wait_group(self, pending):
+        """What a thread has copied is then as if it had stored it."""
+        while len(self.copies) > pending + 1:
+            for target in self.copies.pop(0):
+                target.uses.remove(("loading", self.turns.current))
+                target.uses.add(("written", self.turns.current))
+
     def store_wait(self, pending):
         assert pending == 0
         self._turn("storing", "waited for")
@@ -211,9 +228,11 @@ class Program:
         self.barrier()
 
     def assembly(self, asm, constraints, args, dtype, is_pure, pack):
-        """A named barrier, a comparison that masks, a cast, or a prefetch, whose result is unused."""
+        """A named barrier, a choice, a comparison that masks, a cast, or a prefetch, whose result is unused."""
         if named := re.match(r"barrier\.(arrive|sync) ", asm):
             return getattr(self, named[1])(int(args[0]))
+        if "selp." in asm:
+            return torch.where(args[0] != 0, *args[1:])
         if "set." in asm:
             return torch.where(getattr(torch, asm.split("set.")[1][:2])(*args[1:]), args[0], 0)
         return args[0].to(dtype)
@@ -244,6 +263,8 @@ def _names(program, index, count):
         **dict.fromkeys(
             ["BlockedLayout", "DotOperandLayout", "SliceLayout", "SwizzledSharedLayout", "num_warps"], _nothing
         ),
+        NVMMADistributedLayout=_nothing,
+        fma=lambda x, y, z: x * y + z,
         PropagateNan=tl.PropagateNan,
         allocate_shared_memory=program.allocate,
         arange=lambda start, end, layout: tile(torch.arange(start, end, dtype=torch.int32)),
@@ -274,6 +295,8 @@ def _names(program, index, count):
         "tl": language,
         "_tma_load": program.tma_load,
         "_tma_store": program.tma_store,
+        "_async_load": program.async_load,
+        "async_copy": program,
         "tma": program,
         "mbarrier": types.SimpleNamespace(**vars(Barrier), init=_nothing, MBarrierLayout=_nothing),
         "fence_async_shared": program.fence,

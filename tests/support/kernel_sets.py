@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from fla_bundle.native import hardware, launch, replay
 from fla_bundle.native.delta_rule import context_parallel, dispatch
-from fla_bundle.native.delta_rule.chunk import plan, prepare, support
+from fla_bundle.native.delta_rule.chunk import plan, prepare, scan, summaries, support
 from fla_bundle.native.delta_rule.chunk.gradients import launch as gradients
 
 from support import gluon_model
@@ -22,7 +22,8 @@ from support.delta_rule import CHUNK, DEVICE, GPU, TOKENS
 
 HOPPER = hardware.Hardware("cuda", "sm90", 132, 227 * 1024, (3, 6))
 PORTABLE_SETS = ["portable", "split", "context parallel"]
-SETS = {"gdn": [*PORTABLE_SETS, "gluon", "fused"], "kda": [*PORTABLE_SETS, "gluon"]}
+GLUON_SETS = ["gluon", "fused", "gluon split", "gluon context parallel"]
+SETS = {"gdn": [*PORTABLE_SETS, *GLUON_SETS], "kda": [*PORTABLE_SETS, "gluon"]}
 EVERY_SET = [(kind, name) for kind in SETS for name in SETS[kind]]
 RANKS = 4
 
@@ -68,7 +69,7 @@ def model_hopper(patch):
         on_hopper(call._replace(plan=call.plan._replace(hardware=two)), *others)
 
     patch.setattr(support, "sm90_unsupported", lambda *_: None)
-    for module in gradients, prepare, gdn_scan:
+    for module in gradients, prepare, scan, summaries, gdn_scan:
         patch.setattr(module, "launch", run)
     patch.setattr(gradients, "_sm90", modelled)
     patch.setattr(replay, "_replay_of", lambda *_: None)  # a replay would start the real kernels
@@ -112,12 +113,12 @@ def across_ranks(op):
 @contextlib.contextmanager
 def kernel_set(kind, name):
     """Yields the op. "split" needs four chunks and few heads."""
-    is_gluon = name in ("gluon", "fused")
+    is_gluon, is_split, is_shared = name in GLUON_SETS, "split" in name, "context parallel" in name
     if GPU and is_gluon and torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("needs sm90")
 
     def op(**x):
-        return CHUNK[kind](**x, backend="gluon" if is_gluon else "triton", time_split=name in ("split", "fused"))
+        return CHUNK[kind](**x, backend="gluon" if is_gluon else "triton", time_split=is_split or name == "fused")
 
     with pytest.MonkeyPatch.context() as patch, launches() as names:
         allow_16_bits(patch)
@@ -126,17 +127,14 @@ def kernel_set(kind, name):
         if name == "fused":
             patch.setattr(plan, "_is_crowded", lambda *_: True)
             patch.setattr(plan, "_FEWEST_SEGMENTS", float("inf"))
-        elif name == "split":
+        elif is_split:
             split_finely(patch)
-        elif name == "context parallel":
+        elif is_shared:
             patch.setattr(context_parallel, "_gather", mock.Mock())
-        yield across_ranks(op) if name == "context parallel" else op
+        yield across_ranks(op) if is_shared else op
 
     ran = set(names)
-    assert any(kernel.endswith("_sm90") for kernel in ran) <= is_gluon
-    assert ("gdn_scan_sm90" in ran, "chain" in ran) == (name == "fused", name == "split"), ran
-    assert ("summarise" in ran) == (name in ("split", "context parallel")), ran
-    if name == "gluon" and kind == "gdn":  # Only its gradients are Hopper's own.
-        assert "gdn_gradients_sm90" in ran, ran
-    elif name == "gluon":
-        assert ran & {"prepare_kda_sm90", "kda_gradients_sm90"}, ran
+    suffix = "_sm90" if is_gluon and kind == "gdn" else ""
+    assert any(kernel.endswith("_sm90") for kernel in ran) == is_gluon, ran
+    assert ("gdn_scan_sm90" if name == "fused" else "scan" + suffix) in ran, ran
+    assert ("chain" in ran, "summarise" + suffix in ran) == (is_split, is_split or is_shared), ran

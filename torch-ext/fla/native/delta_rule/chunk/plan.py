@@ -78,6 +78,10 @@ class Plan(NamedTuple):
         return self.gluon and self.heads.per_channel and self.activations.l2norm
 
     @property
+    def gluon_walks(self) -> bool:
+        return self.gluon and not self.heads.per_channel
+
+    @property
     def gluon_gradients(self) -> bool:
         return self.gluon and (not self.heads.per_channel or self.heads.HV == self.heads.H)
 
@@ -100,6 +104,10 @@ class Plan(NamedTuple):
             if stages >= 3:  # with wgmma, two stages overlap nothing
                 break
         return Tiling(BV, max(1, min(stages, most_stages)) if size == 2 else 1, BV // 16)
+
+    def gluon_tiling(self, wide: bool, reads_queries: bool) -> Tiling:
+        """For Hopper's own walks, in which two stages already overlap."""
+        return Tiling(128, 2 if reads_queries else 3, 8) if wide else Tiling(64, 3, 4)
 
     def summary_tiling(self, token_tiles: int) -> Tiling:
         wide = self.heads.BK == 128 and self.hardware.capability == 90  # Blackwell's tensor memory is too small

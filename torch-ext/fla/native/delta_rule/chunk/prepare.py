@@ -13,7 +13,17 @@ from . import workspace as ws
 from .pieces import Tables, find_chunk
 from .plan import Plan
 from .prepare_warp import prepare_gdn_in_a_warp
-from .steps import BETA_GAIN, activate_gate, dot, inverse_norm, load_beta, load_raw_gate, running_gate, two_terms
+from .steps import (
+    BETA_GAIN,
+    activate_gate,
+    dot,
+    inverse_norm,
+    load_beta,
+    load_raw_gate,
+    running_gate,
+    two_terms,
+    with_gain,
+)
 from .tokens import load_tile, strided
 
 
@@ -143,7 +153,7 @@ def prepare_kda(
     for b in tl.static_range(BLOCKS):
         own = dot(k[b], q[b].T, own)
     p, inverse = tl.where(i == j, own, 0.0).to(SOLVE), (i == j).to(SOLVE)
-    beta, raised_beta = beta.to(SOLVE)[:, None], (beta * BETA_GAIN).to(SOLVE)[:, None]
+    beta, raised_beta = beta.to(SOLVE)[:, None], with_gain(beta).to(SOLVE)[:, None]
     for level in tl.range(levels.LEVELS, num_stages=STAGES):
         spans = levels.spans(Levels, level)
         kk, kq = tl.zeros((64, 64), tl.float32), tl.zeros((64, 64), tl.float32)

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from . import workspace as ws
 from .pieces import find_chunk
-from .steps import BETA_GAIN, activate_gate, inverse_norm, load_beta, load_raw_gate, running_gate, two_terms
+from .steps import BETA_GAIN, activate_gate, inverse_norm, load_beta, load_raw_gate, running_gate, two_terms, with_gain
 from .tokens import first_row
 
 
@@ -153,7 +153,7 @@ def prepare_gdn_in_a_warp(
                         t = _times_transpose(written[p - j], kk[i][p], t)
                     t = _times_transpose(t, diagonal[i])
                 written += (t * betas[i].to(tl.float16)[None, :],)
-                raised += (t * (betas[i] * BETA_GAIN).to(tl.float16)[None, :],)
+                raised += (t * with_gain(betas[i]).to(tl.float16)[None, :],)
                 mixer = tl.zeros((16, 16), tl.float32)
                 for p in tl.static_range(j, i + 1):
                     mixer = _times_transpose(raised[p - j], qk[i][p], mixer, tl.float32)

@@ -32,10 +32,21 @@ class Prepared(NamedTuple):
     def tiled(self, tensor: torch.Tensor | None, width: int) -> Any:
         if tensor is None:
             return None
+        if self.plan.gluon_walks:
+            from .sm90.copies import chunks_of
+
+            return chunks_of(tensor, self.x.cu_seqlens is not None, width)
         return tiled(tensor, width, self.plan.hardware.has_tma, self.x.cu_seqlens is not None)
 
     def blocks(self, matrix: torch.Tensor | None, rows: int, columns: int | None = None) -> Any:
         return ws.blocks(matrix, rows, columns, self.plan.hardware.has_tma)
+
+    def state_blocks(self, matrix: torch.Tensor | None, rows: int) -> Any:
+        if self.plan.gluon_walks:
+            from .sm90.copies import rows_of
+
+            return rows_of(matrix, rows)
+        return self.blocks(matrix, rows)
 
     def operands(self, values: torch.Tensor, queries: bool, tiling: Tiling) -> tuple[Any, ...]:
         """What a walk reads: Q, K, V (or dO), Mixers, Inverses, Scales and Tiles."""
@@ -170,16 +181,22 @@ def run_scan(
 
         return run_fused(call, start, end, out, states, errors)
     backward = reverse or errors is not None
-    token_tiles = 1 + (out is not None) + heads.per_channel
-    tiling = plan.scan_tiling(token_tiles, states is not None)
+    if states is not None and not backward:  # Only the portable scan stores states in the caller's layout.
+        call = call._replace(plan=plan._replace(gluon=False))
+    if call.plan.gluon_walks:
+        from .sm90.gdn_walk import scan_sm90 as kernel
+
+        tiling = plan.gluon_tiling(plan.crowded, out is not None)
+    else:
+        kernel, tiling = scan, plan.scan_tiling(1 + (out is not None) + heads.per_channel, states is not None)
     launch(
-        scan,
+        kernel,
         values.device,
         (plan.segments * heads.HV * (heads.VP // tiling.BV),),
         *call.operands(values, out is not None, tiling),
         call.tiled(out, tiling.BV),
-        call.blocks(states, tiling.BV) if backward else states,
-        call.blocks(errors, tiling.BV),
+        call.state_blocks(states, tiling.BV) if backward else states,
+        call.state_blocks(errors, tiling.BV),
         unused if start is None else start,
         unused if segment_starts is None else segment_starts,
         unused if end is None else end,

@@ -180,6 +180,7 @@ def _wanted(call: Prepared, reverse: bool) -> bool:
         plan.heads,
         reverse,
         plan.hardware,
+        plan.gluon,
         plan.dtype,
         call.v_first,
         call.x.cu_seqlens is None,

@@ -45,6 +45,12 @@ def two_terms(x, DTYPE: tl.constexpr):
 
 
 @triton.jit
+def with_gain(beta):
+    """beta times its gain. With a plain product, LLVM would cast a bfloat16 beta to float16 first."""
+    return tl.fma(beta, BETA_GAIN, 0.0)
+
+
+@triton.jit
 def inverse_norm(squares, ACT: tl.constexpr):
     if ACT.l2norm:
         inverse = tl.rsqrt(squares + 1e-6)

@@ -71,12 +71,17 @@ def summarise(
 
 def _summarise(call: Prepared, d_o: torch.Tensor | None, maps: torch.Tensor | None, whole: bool) -> torch.Tensor:
     plan, heads, reverse = call.plan, call.plan.heads, d_o is not None
-    tiling = plan.summary_tiling(1 + reverse + heads.per_channel)
+    if plan.gluon_walks:
+        from .sm90.gdn_walk import summarise_sm90 as kernel
+
+        tiling = plan.gluon_tiling(True, reverse)
+    else:
+        kernel, tiling = summarise, plan.summary_tiling(1 + reverse + heads.per_channel)
     offsets = empty(call.work.scales, _count(call, whole), heads.HV, heads.VP, heads.BK)
     # The backward chains in both directions, so it needs the last segment's M as well.
     ends_from = 0 if whole else 1 if plan.backward else plan.segments
     launch(
-        summarise,
+        kernel,
         offsets.device,
         (offsets.numel() // (tiling.BV * (heads.BK if reverse else tiling.BV)),),
         *call.operands(call.x.v if d_o is None else d_o, reverse, tiling),

@@ -47,7 +47,7 @@ class Workspace(NamedTuple):
 
 
 @triton.constexpr_function
-def _decay_size(heads: Heads) -> int:
+def decay_size(heads: Heads) -> int:
     return heads.BK if heads.per_channel else 16
 
 
@@ -153,7 +153,7 @@ def load_decay(Scales, record, HEADS: tl.constexpr):
 def vector(Scales, record, WHICH: tl.constexpr, HEADS: tl.constexpr, o_token=None):
     if o_token is None:
         o_token = tl.arange(0, 64)
-    return decay_of(Scales, record, HEADS) + (_decay_size(HEADS) + 64 * WHICH) + o_token
+    return decay_of(Scales, record, HEADS) + (decay_size(HEADS) + 64 * WHICH) + o_token
 
 
 @triton.jit

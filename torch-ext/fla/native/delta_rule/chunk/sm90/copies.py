@@ -29,17 +29,17 @@ def _with_layout(descriptor: Any) -> TensorDescriptor:
     return made
 
 
-def chunks_of(tensor: torch.Tensor | None, packed: bool) -> TensorDescriptor | None:
+def chunks_of(tensor: torch.Tensor | None, packed: bool, width: int = 128) -> TensorDescriptor | None:
     """For `load_chunk` and `store_chunk`. An input that is not aligned is copied."""
     if tensor is None:
         return None
     aligned = tensor if addressable(tensor) else tensor.clone(memory_format=torch.contiguous_format)
-    return _with_layout(tiled(aligned, 128, True, packed))
+    return _with_layout(tiled(aligned, width, True, packed))
 
 
-def rows_of(dense: torch.Tensor | None) -> TensorDescriptor | None:
-    """For `load_rows` and `store_rows`, which take a record's 128."""
-    return None if dense is None else _with_layout(blocks(dense, 128, None, True))
+def rows_of(dense: torch.Tensor | None, rows: int = 128) -> TensorDescriptor | None:
+    """For `load_rows` and `store_rows`, which take some of a record's 128."""
+    return None if dense is None else _with_layout(blocks(dense, rows, None, True))
 
 
 @gluon.constexpr_function
@@ -54,7 +54,7 @@ def allocate(X, STAGES: gl.constexpr = 0):
 
 @gluon.jit
 def matrix(tile):
-    return tile.reshape([64, 128])
+    return tile.reshape([64, tile.shape[-1]])
 
 
 @gluon.jit
@@ -71,19 +71,19 @@ def new_barrier():
 
 
 @gluon.jit
-def _coordinates(X, at, head):
+def _coordinates(X, at, head, column):
     if len(X.block_shape) == 5:
         outer, inner, token = to_ragged_indices(at[1], at[2], 0)
-        coordinates = [outer, inner, head, token, 0]
+        coordinates = [outer, inner, head, token, column]
     else:
-        coordinates = [at[0], head, at[1], 0]
+        coordinates = [at[0], head, at[1], column]
     return coordinates
 
 
 @gluon.jit
-def load_chunk(X, at, head, barrier, tile):
+def load_chunk(X, at, head, barrier, tile, column=0):
     """Like `load_rows`, it does nothing where no token is left."""
-    _tma_load(X, _coordinates(X, at, head), barrier, tile, pred=at[2] > 0)
+    _tma_load(X, _coordinates(X, at, head, column), barrier, tile, pred=at[2] > 0)
 
 
 @gluon.jit
@@ -92,10 +92,10 @@ def load_rows(X, at, record, barrier, tile):
 
 
 @gluon.jit
-def store_chunk(X, at, head, tile):
-    _tma_store(X, _coordinates(X, at, head), tile)
+def store_chunk(X, at, head, tile, column=0):
+    _tma_store(X, _coordinates(X, at, head, column), tile)
 
 
 @gluon.jit
-def store_rows(X, record, tile):
-    _tma_store(X, [record * 128, 0], tile)
+def store_rows(X, record, tile, row=0):
+    _tma_store(X, [record * 128 + row, 0], tile)

@@ -107,15 +107,17 @@ def _prepare(
         real = o_token < later(start, chunk)[2]
         gate = running_sum(activate_gate((raw_gate.to(gl.float32), rate, bias, real), ACT))
         beta = gl.where(real, write_strength(raw_beta.to(gl.float32), ACT.beta_sigmoid), 0.0)
-        k_norm, q_norm = _inverse_norms(k, ACT), _inverse_norms(q, ACT)
+        q_norm = _inverse_norms(q, ACT)
         gates.store(gate)
         betas.store(beta)
-        k_norms.store(k_norm)
         q_norms.store(q_norm)
+        kk = warpgroup_mma_wait(1, (kk,))
+        k_norm = inverse_norm(square.diagonal(kk), ACT)
+        k_norms.store(k_norm)
         tl.debug_barrier()
         # The decay comes after the inverse, as in `prepare_warp.py`.
-        writing = (k_norms.load(ROWS) * betas.load(ROWS))[:, None]
-        kk, kq = warpgroup_mma_wait(0, (kk, kq))
+        writing = (k_norm * betas.load(ROWS))[:, None]
+        kq = warpgroup_mma_wait(0, (kq,))
         a = narrow(kk * -writing * k_norms.load(COLUMNS)[None, :], HALF=True)
         p = keep(narrow(kq * (writing * BETA_GAIN) * q_norms.load(COLUMNS)[None, :], HALF=True), "ge", writer)
         ahead = later(start, chunk + 1)

@@ -16,7 +16,7 @@ from ....hopper import hold, publish
 from .. import levels
 from .. import workspace as ws
 from ..pieces import find_chunk
-from ..steps import BETA_GAIN, activate_gate, gate_parameters, inverse_norm, load_beta
+from ..steps import BETA_GAIN, activate_gate, gate_parameters, inverse_norm, load_beta, with_gain
 from ..tokens import first_row
 from .operands import keep, left, narrow, product, tokens_before, tokens_from, widen
 from .square import (
@@ -197,7 +197,7 @@ def prepare_kda_sm90(
     _prefetch(K, at, h, HEADS)
     _prefetch(Q, at, h, HEADS)
     diagonal, p = _within_tiles(q, k, gates, beta)
-    diagonal, raised_beta = hold(diagonal), (beta * BETA_GAIN).to(gl.float16)[:, None]
+    diagonal, raised_beta = hold(diagonal), with_gain(beta).to(gl.float16)[:, None]
     beta = beta.to(gl.float16)[:, None]
     a, p = gl.full([64, 64], 0, gl.float16, SQUARE), on_the_diagonal(p)
     for level in tl.range(4, levels.LEVELS, disable_licm=True, loop_unroll_factor=1):

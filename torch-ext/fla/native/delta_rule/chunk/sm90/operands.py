@@ -51,6 +51,17 @@ def keep(x, COMPARISON: gl.constexpr, bound):
 
 
 @gluon.jit
+def choose(condition, x, y):
+    """`gl.where` for a condition that is the same along a row. It leaves two 16-bit entries in their one register."""
+    if x.dtype == gl.float32:
+        chosen = gl.where(condition, x, y)
+    else:
+        ASSEMBLY: gl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $1, 0; selp.b32 $0, $3, $4, p; }"
+        chosen = gl.inline_asm_elementwise(ASSEMBLY, "=r,r,r,r,r", [condition.to(gl.int32), x, y], x.dtype, True, 2)
+    return chosen
+
+
+@gluon.jit
 def tokens_before(bound, DTYPE: gl.constexpr, LEFT: gl.constexpr):
     """A left operand whose rows sum over the tokens before their `bound`."""
     return keep(gl.full([64, 64], 1, DTYPE, LEFT), "lt", bound)

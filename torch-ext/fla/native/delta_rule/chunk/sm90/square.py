@@ -9,7 +9,7 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from .. import workspace as ws
-from .operands import keep, left, narrow
+from .operands import choose, keep, left, narrow
 
 SQUARE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 ROWS = gl.constexpr(gl.SliceLayout(1, SQUARE.value))
@@ -56,8 +56,15 @@ def diagonal_tiles(x):
     warp = gl.arange(0, 4, gl.SliceLayout(1, gl.SliceLayout(2, TILES)))[:, None, None]
     tiles = as_tiles(quarters[0])
     for n in gl.static_range(1, 4):
-        tiles = gl.where(warp == n, as_tiles(quarters[n]), tiles)
+        tiles = choose(warp == n, as_tiles(quarters[n]), tiles)
     return tiles
+
+
+@gluon.jit
+def diagonal(x):
+    """In the layout ROWS."""
+    row, column = in_a_tile()
+    return gl.convert_layout(gl.sum(gl.where(row == column, diagonal_tiles(x), 0.0), 2).reshape([64]), ROWS)
 
 
 @gluon.jit
