@@ -112,6 +112,15 @@ def test_the_convolution_takes_tokens_outside_the_bounds_for_padding(backend):
     assert all(relative_error(found[name], expected[name]) < 1e-5 for name in expected)
 
 
+@pytest.mark.parametrize("count", [1, 2, 3, 4, 7, 8, 33, 300])
+def test_both_routes_give_each_token_its_sequence(count):
+    bounds = torch.randint(3, 280, (count + 1,), generator=torch.Generator().manual_seed(count)).sort().values
+    expected = (bounds <= torch.arange(290)[:, None]).sum(1)
+    expected[: bounds[0]] = expected[bounds[-1] :] = sequences.PADDING
+    for with_triton in True, False:
+        assert sequences.number_sequences("op", bounds.to(DEVICE), 290, with_triton).tolist() == [expected.tolist()]
+
+
 @pytest.mark.usefixtures("unread_bounds")
 @bad_bounds
 @pytest.mark.parametrize("backend", ["triton", "torch"])

@@ -93,7 +93,7 @@ SCALED = ["q", "k", "v", "beta", "d_o"]
 # How each structure is drawn, and its bounds on the error with beta up to 1 and up to 2.
 STRUCTURES = {
     "random": (lambda x, draw: x, 8e-3, 2e-2),
-    "zero padding": (lambda x, draw: zero_padded(x, draw.randint(1, 100)), 8e-3, 2e-2),
+    "zero padding": (lambda x, draw: zero_padded(x, draw.choice([0, 80]), draw.randint(1, 100)), 8e-3, 2e-2),
     "runs": (lambda x, draw: with_runs(x, draw.choice([2, 9, 70, 150])), 4e-2, 0.2),
     "cycles": (lambda x, draw: with_typical_cosine(cycled(x, draw.randint(2, 7))), 4e-2, 0.2),
     "correlated": (lambda x, draw: correlated(x, draw.choice([0.5, 0.9, 0.99])), 0.1, 0.2),

@@ -91,6 +91,7 @@ def test_float16_gradients_do_not_depend_on_the_length_of_q_and_k(kind, name, le
 @both_kinds
 @float16_sets
 def test_float16_with_zero_padding_and_a_zero_key_with_a_large_value(kind, name):
-    x = zero_padded(inputs(kind, name, 512, torch.float16), 30)
+    x = inputs(kind, name, 512, torch.float16)
+    x = zero_padded(x, x["q"].shape[1] - 30, 30)
     x["k"][:, 40], x["v"][:, 40, :, 3] = 0, 140
     compare(kind, name, x, 8e-3, gradients=True, sources=["o"], gradient_size=0.25)

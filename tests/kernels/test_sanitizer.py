@@ -42,6 +42,8 @@ def portable(kind):
 def hopper():
     for kind, heads in ("gdn", (12, 24)), ("kda", (16, 16)):
         results(on("gluon", CHUNK[kind]), make(kind, RAGGED, heads=heads, **FUSED), gradients=True)
+    results(on("gluon", CHUNK["gdn"]), make("gdn", [2050, 0, 1, 70], **FUSED), gradients=True)
+    results(on("gluon", CHUNK["gdn"]), make("gdn", 300, heads=(12, 24), sizes=(96, 72)), gradients=True)
 
 
 def decoding():
@@ -72,17 +74,18 @@ def layers():
 
 CHUNKED = "cut clear summarise chain scan gradients"
 SCENARIOS = {
-    "gdn": (lambda: portable("gdn"), f"{CHUNKED} prepare_gdn prepare_gdn_in_a_warp normalise"),
+    "gdn": (lambda: portable("gdn"), f"{CHUNKED} prepare_gdn prepare_gdn_in_a_warp normalise multiply"),
     "kda": (lambda: portable("kda"), f"{CHUNKED} prepare_kda fill_levels"),
     "hopper": (
         hopper,
-        "cut clear summarise chain scan gdn_scan_sm90 gdn_gradients_sm90 prepare_kda_sm90 kda_gradients_sm90",
+        "cut clear summarise chain scan prepare_gdn_in_a_warp summarise_sm90 scan_sm90 gdn_scan_sm90 "
+        "gdn_gradients_sm90 prepare_kda_sm90 kda_gradients_sm90",
     ),
     "decoding": (decoding, "decode_kernel attend attend_sm90 attend_sm90_wide combine"),
     "layers": (
         layers,
         "conv_forward_kernel conv_backward_kernel conv_update_kernel conv_transpose_kernel "
-        "norm_forward_kernel norm_backward_kernel",
+        "number_tokens norm_forward_kernel norm_backward_kernel",
     ),
 }
 

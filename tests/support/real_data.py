@@ -25,9 +25,10 @@ def correlated(x, cosine):
     return x | {"k": (cosine**0.5 * shared + (1 - cosine) ** 0.5 * k).to(x["k"].dtype)}
 
 
-def zero_padded(x, count):
-    """The last tokens are what a model makes of padding that its mask has set to zero."""
-    is_real = torch.arange(x["q"].shape[1], device=x["q"].device) < x["q"].shape[1] - count
+def zero_padded(x, start, count):
+    """Some tokens are what a model makes of padding that its mask has set to zero."""
+    token = torch.arange(x["q"].shape[1], device=x["q"].device)
+    is_real = (token < start) | (token >= start + count)
     return x | {name: x[name] * is_real[:, None, None] for name in ("q", "k", "v")}
 
 

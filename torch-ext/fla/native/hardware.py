@@ -22,6 +22,11 @@ class Hardware:
         return int(self.arch[2:]) if self.kind == "cuda" else 0
 
     @property
+    def has_mma_sync(self) -> bool:
+        """Whether that is its only matrix instruction, as on every NVIDIA card but Hopper and the Blackwell servers."""
+        return self.kind == "cuda" and not 90 <= self.capability < 120
+
+    @property
     def has_tma(self) -> bool:
         return self.capability >= 90
 

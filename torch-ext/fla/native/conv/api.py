@@ -102,7 +102,8 @@ def causal_conv1d_fn(
     if len(given) > 1:
         raise ValueError(f"{op}: {' and '.join(given)} each say what precedes a token; give only one")
     span = operator.index((weight.shape[1] - 1) * dilation)
-    convolve = ops.convolve if runs_triton(op, backend, x.device, x.dtype, too_wide(span)) else torch_path.convolve
+    with_triton = runs_triton(op, backend, x.device, x.dtype, too_wide(span))
+    convolve = ops.convolve if with_triton else torch_path.convolve
 
     history = None
     if initial_state is not None:
@@ -110,7 +111,7 @@ def causal_conv1d_fn(
         history = initial_state[:, :, initial_state.shape[2] - span :]
     elif cu_seqlens is not None:
         _check_bounds(op, cu_seqlens, x)
-        seq_idx = number_sequences(op, cu_seqlens, x.shape[2])
+        seq_idx = number_sequences(op, cu_seqlens, x.shape[2], with_triton)
     elif seq_idx is not None:
         _check_index(op, "seq_idx", seq_idx, x)
         if seq_idx.shape != (x.shape[0], x.shape[2]):
@@ -119,7 +120,7 @@ def causal_conv1d_fn(
         context_parallel.check(op, cp_context, x)
         _check_bounds(op, cp_context.cu_seqlens, x)
         if cp_context.cu_seqlens.shape[0] > 2:
-            seq_idx = number_sequences(op, cp_context.cu_seqlens, x.shape[2])
+            seq_idx = number_sequences(op, cp_context.cu_seqlens, x.shape[2], with_triton)
         if span > 0:
             parts = len(cp_context.parts)
             rows = x.mT.reshape(parts, -1, x.shape[1]).mT

@@ -68,11 +68,21 @@ def _factor(least: Tensor, most: Tensor) -> Tensor:
     return least.clamp(min=1).minimum(most).log2().floor().clamp(-60, 60).exp2()
 
 
+@triton.jit
+def multiply(X, Factor, Out, count, BLOCK: tl.constexpr):
+    """One program for each block of elements."""
+    element = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(Out + element, tl.load(X + element, element < count) * tl.load(Factor).to(tl.float32), element < count)
+
+
 def times(tensor: Tensor, factor: Tensor) -> Tensor:
-    """`factor` may be outside the range of the tensor's own type."""
-    return torch.mul(
-        tensor, factor.float().view(1), out=torch.empty_like(tensor, memory_format=torch.contiguous_format)
-    )
+    """`factor` may be outside the range of the tensor's own type. Torch's kernel for mixed types is slow, which matters
+    only for a tensor with channels."""
+    out, count = torch.empty_like(tensor, memory_format=torch.contiguous_format), tensor.numel()
+    if tensor.dtype != torch.float16 or tensor.ndim < 4 or tensor.shape[3] % 16:
+        return torch.mul(tensor, factor.float().view(1), out=out)
+    launch(multiply, out.device, (cdiv(count, 2048),), tensor.contiguous(), factor, out, count, BLOCK=2048)
+    return out
 
 
 def gradient_factor(x: Inputs, d_o: Tensor, d_final: Tensor | None, most: Tensor | float = _MOST_GRADIENT) -> Tensor:

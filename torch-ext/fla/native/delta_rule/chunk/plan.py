@@ -90,8 +90,15 @@ class Plan(NamedTuple):
         """Whether one of KDA's Triton kernels runs, and so reads their table."""
         return self.heads.per_channel and not (self.gluon_prepare and (self.gluon_gradients or not self.backward))
 
-    def scan_tiling(self, token_tiles: int, stores_states: bool, most_stages: int = 3) -> Tiling:
+    def scan_tiling(self, token_tiles: int, stores_states: bool) -> Tiling:
         """For a scan that reads `token_tiles` tiles of [64, BK] in each step."""
+        tiling = self._fitting_tiling(token_tiles, stores_states, 3)
+        if self.hardware.has_mma_sync and self.dtype.itemsize == 2:
+            # Its operands pass through registers, which a wide tile of the state overflows.
+            return Tiling(32, tiling.stages if self.hardware.has_tma else 2, 4)
+        return tiling
+
+    def _fitting_tiling(self, token_tiles: int, stores_states: bool, most_stages: int) -> Tiling:
         heads, size = self.heads, self.dtype.itemsize
         wide = self.crowded and heads.VP % 128 == 0 and heads.BK <= 128 and size == 2
         triangles = 1 if heads.per_channel else (token_tiles > 1) + self.terms
@@ -111,7 +118,7 @@ class Plan(NamedTuple):
 
     def summary_tiling(self, token_tiles: int) -> Tiling:
         wide = self.heads.BK == 128 and self.hardware.capability == 90  # Blackwell's tensor memory is too small
-        return self._replace(crowded=wide).scan_tiling(token_tiles, False, 4 if wide and token_tiles == 1 else 3)
+        return self._replace(crowded=wide)._fitting_tiling(token_tiles, False, 4 if wide and token_tiles == 1 else 3)
 
     def gradient_blocks(self) -> tuple[int, int]:
         """How many value channels and key channels the gradients' products take at a time."""
