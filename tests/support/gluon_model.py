@@ -264,6 +264,7 @@ def _names(program, index, count):
             ["BlockedLayout", "DotOperandLayout", "SliceLayout", "SwizzledSharedLayout", "num_warps"], _nothing
         ),
         NVMMADistributedLayout=_nothing,
+        constexpr=lambda value: value,
         fma=lambda x, y, z: x * y + z,
         PropagateNan=tl.PropagateNan,
         allocate_shared_memory=program.allocate,
@@ -297,6 +298,7 @@ def _names(program, index, count):
         "_tma_store": program.tma_store,
         "_async_load": program.async_load,
         "async_copy": program,
+        "follow_previous_kernel": _nothing,
         "tma": program,
         "mbarrier": types.SimpleNamespace(**vars(Barrier), init=_nothing, MBarrierLayout=_nothing),
         "fence_async_shared": program.fence,
@@ -335,7 +337,7 @@ def _plain(value, names):
     return value
 
 
-def run(kernel, device, grid, *args, num_warps=4, num_stages=1, maxnreg=None, **constants):
+def run(kernel, device, grid, *args, num_warps=4, num_stages=1, maxnreg=None, launch_pdl=False, **constants):
     """Stands in for `launch`."""
     for index in range(grid[0]):
         program = Program()

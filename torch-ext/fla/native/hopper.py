@@ -28,13 +28,16 @@ def publish():
     tl.debug_barrier()
 
 
+@gluon.constexpr_function
+def _barrier(how, threads):
+    return f"barrier.{how} $1, {threads}; mov.b32 $0, 0;"
+
+
 @gluon.jit
-def meet(HOW: gl.constexpr, barrier):
-    """Of two partitions with twelve warps in all, one's threads "arrive" and go on, and the other's "sync" and wait.
+def meet(HOW: gl.constexpr, barrier, THREADS: gl.constexpr = 384):
+    """Of two partitions with THREADS in all, one's threads "arrive" and go on, and the other's "sync" and wait.
 
     Triton itself uses the barriers up to 2. Nobody may arrive at one again before its sync.
     """
     number = gl.to_tensor(barrier)
-    gl.inline_asm_elementwise(
-        "barrier." + HOW + " $1, 384; mov.b32 $0, 0;", "=r,r,~{memory}", [number], gl.int32, False, 1
-    )
+    gl.inline_asm_elementwise(_barrier(HOW, THREADS), "=r,r,~{memory}", [number], gl.int32, False, 1)

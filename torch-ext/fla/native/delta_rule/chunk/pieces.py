@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from ...launch import launch
+from ...overlap import follow_previous_kernel, launch_options, overlaps
 from ...replay import empty
 from ..bounds import bounds_are_valid
 from .plan import Plan, cdiv
@@ -100,16 +101,15 @@ def clear(
     WIDTHS: tl.constexpr,
     STATE_WIDTH: tl.constexpr,
     CHUNK_WIDTH: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     """Zeros the tokens that belong to no sequence, or if `cu_seqlens` is not valid, fills every result with NaN.
 
     Each output is contiguous, with `WIDTHS[i]` elements a token. States has a row for each sequence, and ByChunk for
     each chunk; either may have no rows."""
-    valid, program, programs = (
-        bounds_are_valid(CuSeqlens, sequences, T, _WIDE_BLOCK),
-        tl.program_id(0),
-        tl.num_programs(0),
-    )
+    follow_previous_kernel(OVERLAP)
+    valid = bounds_are_valid(CuSeqlens, sequences, T, _WIDE_BLOCK)
+    program, programs = tl.program_id(0), tl.num_programs(0)
     start = tl.load(CuSeqlens, valid, 0).to(tl.int32)
     covered = tl.load(CuSeqlens + sequences, valid, 0).to(tl.int32) - start
     value = tl.where(valid, 0.0, float("nan"))
@@ -158,6 +158,8 @@ def clear_padding(
         WIDTHS=tuple(output.numel() // T for output in outputs),
         STATE_WIDTH=heads.HV * heads.K * heads.V,
         CHUNK_WIDTH=0 if by_chunk is None else by_chunk.numel() // plan.chunks,
+        OVERLAP=overlaps(plan.hardware),
+        **launch_options(overlaps(plan.hardware)),
     )
 
 

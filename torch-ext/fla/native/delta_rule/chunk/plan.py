@@ -45,6 +45,12 @@ class Tiling(NamedTuple):
     BV: int
     stages: int
     warps: int
+    is_gluon: bool = False
+
+    def launch_options(self) -> dict[str, int]:
+        if self.is_gluon:  # Four more warps feed it, and leave it most of their registers.
+            return {"num_warps": self.warps, "maxnreg": 168 if self.warps == 8 else 144, "launch_pdl": True}
+        return {"num_warps": self.warps, "num_stages": 1}
 
 
 class Plan(NamedTuple):
@@ -114,7 +120,7 @@ class Plan(NamedTuple):
 
     def gluon_tiling(self, wide: bool, reads_queries: bool) -> Tiling:
         """For Hopper's own walks, in which two stages already overlap."""
-        return Tiling(128, 2 if reads_queries else 3, 8) if wide else Tiling(64, 3, 4)
+        return Tiling(128, 2 if reads_queries else 3, 8, True) if wide else Tiling(64, 3, 4, True)
 
     def summary_tiling(self, token_tiles: int) -> Tiling:
         wide = self.heads.BK == 128 and self.hardware.capability == 90  # Blackwell's tensor memory is too small

@@ -210,6 +210,5 @@ def run_scan(
         STAGES=tiling.stages,
         V_FIRST=call.v_first,
         REVERSE=reverse,
-        num_warps=tiling.warps,
-        num_stages=1,
+        **tiling.launch_options(),
     )

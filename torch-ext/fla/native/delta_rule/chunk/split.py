@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from ...launch import launch
+from ...overlap import follow_previous_kernel, launch_options, overlaps
 from ...replay import empty
 from . import summaries
 from . import workspace as ws
@@ -40,10 +41,12 @@ def chain(
     STAGES: tl.constexpr,
     V_FIRST: tl.constexpr,
     REVERSE: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     """One program for each split sequence, value head and block of rows. It writes either the state at which each
     segment starts, or the whole sequence's summary. A packed batch has programs for each slot that may hold a summary,
     and those of a sequence's first segment do its work."""
+    follow_previous_kernel(OVERLAP)
     HEIGHT: tl.constexpr = HEADS.VP if REVERSE else HEADS.VP + HEADS.BK
     BLOCKS: tl.constexpr = (HEADS.VP if Totals is None else HEIGHT) // _ROWS
     first, hv = tl.program_id(0) // BLOCKS // HEADS.HV, tl.program_id(0) // BLOCKS % HEADS.HV
@@ -108,6 +111,8 @@ def _chain(
         STAGES=3 if plan.hardware.shared_bytes >= 200 * 1024 else 1,
         V_FIRST=call.v_first,
         REVERSE=reverse,
+        OVERLAP=overlaps(plan.hardware),
+        **launch_options(overlaps(plan.hardware)),
         num_warps=8 if heads.BK > 64 else 4,
         num_stages=1,
     )

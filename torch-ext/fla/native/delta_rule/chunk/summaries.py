@@ -94,8 +94,7 @@ def _summarise(call: Prepared, d_o: torch.Tensor | None, maps: torch.Tensor | No
         HEADS=heads,
         BV=tiling.BV,
         STAGES=tiling.stages,
-        num_warps=tiling.warps,
-        num_stages=1,
+        **tiling.launch_options(),
     )
     return offsets
 

@@ -48,10 +48,10 @@ def _times_inverse(x, Inverses, record, acc, REVERSE: tl.constexpr, HEADS: tl.co
     if HEADS.per_channel or x.dtype.is_fp32():
         inverse = ws.load_triangle(Inverses, record)
         acc = dot(x, inverse.T if REVERSE else inverse, acc)
-    elif REVERSE:
+    elif REVERSE or x.shape[0] < 64:
         high, low = ws.load_triangle(Inverses, 2 * record), ws.load_triangle(Inverses, 2 * record + 1)
-        acc = dot(x, high.T, dot(x, low.T, acc))
-    else:  # One product spares a wait. In reverse, Triton would not pipeline its load.
+        acc = dot(x, high.T if REVERSE else high, dot(x, low.T if REVERSE else low, acc))
+    else:  # One wgmma spares a wait. In reverse, Triton would not pipeline its load.
         acc = dot(tl.join(x, x).permute(0, 2, 1).reshape(x.shape[0], 128), ws.load_both_terms(Inverses, record), acc)
     return acc
 

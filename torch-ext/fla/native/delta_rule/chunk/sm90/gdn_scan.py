@@ -20,6 +20,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from ....hopper import MATRIX, VECTOR, hold, in_every_warp, meet, publish
 from ....launch import launch
+from ....overlap import follow_previous_kernel
 from ...activations import write_strength
 from .. import workspace as ws
 from ..pieces import find_segment
@@ -284,6 +285,7 @@ def gdn_scan_sm90(
     V_FIRST: gl.constexpr,
 ):
     """`keys` and `values` are rings: tiles and their barriers, by stage. Start and End are as in `scan`."""
+    follow_previous_kernel(True)
     index, hv = gl.program_id(0), gl.program_id(0) % HEADS.HV
     _, start, first_chunk, _ = find_segment(Segments, index // HEADS.HV, T, span)
     keys = allocate(Q, _KEY_STAGES), allocate(K, _KEY_STAGES), new_barriers(_KEY_STAGES)
@@ -372,4 +374,5 @@ def run_fused(
         V_FIRST=call.v_first,
         num_warps=8,
         maxnreg=168,
+        launch_pdl=True,
     )

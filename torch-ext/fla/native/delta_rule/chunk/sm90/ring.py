@@ -1,7 +1,8 @@
-"""The ring of shared memory through which GDN's walks read their chunks, some steps ahead of the one that they are at.
+"""The ring of shared memory through which GDN's walks get their chunks and hand back their results.
 
-The copy engine brings q, k and v. The threads bring the workspace with `cp.async`, which fills in a triangle's zeros.
-A step calls `wait_for_tiles`, then `refill` before it uses the workspace, and `publish_next` near its end.
+A warp group of its own runs `feed`, so that the walk issues no copy. The copy engine brings q, k and v, and `cp.async`
+the workspace, as it fills in a triangle's zeros. The walk begins with `wait_until_filled`. Each step calls
+`wait_for_tiles`, then `claim_results` before it writes one, and `release` at its end.
 """
 
 from typing import Any, NamedTuple
@@ -9,20 +10,22 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier, tma
 
-from ....hopper import MATRIX, VECTOR, publish
+from ....hopper import MATRIX, VECTOR, meet, publish
 from .. import workspace as ws
 from ..tokens import later
-from .copies import allocate, load_chunk, new_barriers
+from .copies import allocate, load_chunk, new_barriers, store_chunk, store_rows
 from .square import whole_rows
 
 _async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 _DECAY = gl.constexpr(192)  # its place among a stage's scales, after the workspace's first three vectors
+# Named barriers. READY: the results' tiles are free, and the next step's workspace has come. DONE: a step has ended.
+_FILLED, _READY, _DONE = gl.constexpr(7), gl.constexpr(8), gl.constexpr(9)
 
 
 class Ring(NamedTuple):
-    """Each has a buffer for each stage. Without Q, `q` and `mixers` stand for nothing."""
+    """All but the last two have a buffer for each stage. One that a walk lacks is another name for `k`."""
 
     q: Any
     k: Any
@@ -32,6 +35,8 @@ class Ring(NamedTuple):
     inverses: Any
     remainders: Any
     scales: Any
+    result: Any  # a chunk of O, dV or the errors
+    state: Any
 
 
 @gluon.jit
@@ -48,7 +53,7 @@ def _copy_triangle(tile, Triangles, record, exists):
 
 
 @gluon.jit
-def chunk_at(segment, step, REVERSE: gl.constexpr, HEADS: gl.constexpr):
+def _chunk_at(segment, step, REVERSE: gl.constexpr, HEADS: gl.constexpr):
     """The place and the record of a step's chunk. Past the last step, no token is left."""
     start, first_chunk, chunks, hv, _ = segment
     chunk = chunks - 1 - step if REVERSE else step
@@ -57,17 +62,22 @@ def chunk_at(segment, step, REVERSE: gl.constexpr, HEADS: gl.constexpr):
 
 
 @gluon.jit
-def _start(ring, segment, step, Q, K, V, work, REVERSE: gl.constexpr, HEADS: gl.constexpr):
-    Mixers, Inverses, Scales = work
-    STAGES: gl.constexpr = ring.k.shape[0]
-    stage, hv = step % STAGES, segment[3]
-    at, record = chunk_at(segment, step, REVERSE, HEADS)
-    barrier, exists, h = ring.barriers.index(stage), at[2] > 0, hv // (HEADS.HV // HEADS.H)
-    mbarrier.expect(barrier, 2 * 64 * ((128 if Q is None else 256) + V.block_shape[-1]), pred=exists)
+def _start_tiles(ring, segment, step, Q, K, V, REVERSE: gl.constexpr, HEADS: gl.constexpr):
+    stage, hv, at = step % ring.k.shape[0], segment[3], _chunk_at(segment, step, REVERSE, HEADS)[0]
+    barrier, h = ring.barriers.index(stage), hv // (HEADS.HV // HEADS.H)
+    mbarrier.expect(barrier, 2 * 64 * ((128 if Q is None else 256) + V.block_shape[-1]), pred=at[2] > 0)
     load_chunk(K, at, h, barrier, ring.k.index(stage))
     load_chunk(V, at, hv, barrier, ring.v.index(stage), segment[4])
     if Q is not None:
         load_chunk(Q, at, h, barrier, ring.q.index(stage))
+
+
+@gluon.jit
+def _start_workspace(ring, segment, step, Q, work, REVERSE: gl.constexpr, HEADS: gl.constexpr):
+    Mixers, Inverses, Scales = work
+    at, record = _chunk_at(segment, step, REVERSE, HEADS)
+    stage, exists = step % ring.k.shape[0], at[2] > 0
+    if Q is not None:
         _copy_triangle(ring.mixers.index(stage), Mixers, record, exists)
     _copy_triangle(ring.inverses.index(stage), Inverses, 2 * record, exists)
     _copy_triangle(ring.remainders.index(stage), Inverses, 2 * record + 1, exists)
@@ -78,19 +88,73 @@ def _start(ring, segment, step, Q, K, V, work, REVERSE: gl.constexpr, HEADS: gl.
 
 
 @gluon.jit
-def new_ring(segment, Q, K, V, work, STAGES: gl.constexpr, REVERSE: gl.constexpr, HEADS: gl.constexpr):
-    """`work` is (Mixers, Inverses, Scales). It starts the first copies; call `publish_next` before the first step."""
-    keys, inverses = allocate(K, STAGES), _triangles(STAGES)
-    if Q is None:
-        queries, mixers = keys, inverses
-    else:
-        queries, mixers = allocate(Q, STAGES), _triangles(STAGES)
+def new_ring(Q, K, V, O, States, Errors, STAGES: gl.constexpr):
+    k = allocate(K, STAGES)
+    q, mixers, result, state = k, k, k, k
+    if Q is not None:
+        q, mixers = allocate(Q, STAGES), _triangles(STAGES)
+    if O is not None:
+        result = allocate(O)
+    if Errors is not None:
+        result = allocate(Errors)
+    if States is not None:
+        state = allocate(States)
+    v, barriers, inverses, remainders = (
+        allocate(V, STAGES),
+        new_barriers(STAGES),
+        _triangles(STAGES),
+        _triangles(STAGES),
+    )
     scales = gl.allocate_shared_memory(gl.float32, [STAGES, 256], VECTOR)
-    ring = Ring(queries, keys, allocate(V, STAGES), new_barriers(STAGES), mixers, inverses, _triangles(STAGES), scales)
+    ring = Ring(q, k, v, barriers, mixers, inverses, remainders, scales, result, state)
     publish()
-    for step in gl.static_range(STAGES - 1):
-        _start(ring, segment, gl.to_tensor(step), Q, K, V, work, REVERSE, HEADS)
     return ring
+
+
+@gluon.jit
+def _land():
+    """Lets the tensor cores see the workspace. The fence waits for every `cp.async`, so no later one may have begun."""
+    async_copy.wait_group(0)
+    publish()
+
+
+@gluon.jit
+def _meet(HOW: gl.constexpr, barrier, ring):
+    meet(HOW, barrier, gl.constexpr(2 * ring.v.shape[-1] + 128))
+
+
+@gluon.jit
+def feed(ring, segment, Q, K, V, work, O, States, Errors, REVERSE: gl.constexpr, HEADS: gl.constexpr):
+    """`work` is (Mixers, Inverses, Scales)."""
+    STAGES: gl.constexpr = ring.k.shape[0]
+    for first in range(STAGES):
+        _start_tiles(ring, segment, first, Q, K, V, REVERSE, HEADS)
+        _start_workspace(ring, segment, first, Q, work, REVERSE, HEADS)
+    _land()
+    _meet("arrive", _FILLED, ring)
+    for step in tl.range(segment[2], disable_licm=True):
+        _meet("arrive", _READY, ring)
+        _meet("sync", _DONE, ring)
+        at, record = _chunk_at(segment, step, REVERSE, HEADS)
+        if O is not None:
+            store_chunk(O, at, segment[3], ring.result, segment[4])
+        if Errors is not None:
+            store_rows(Errors, record, ring.result, segment[4])
+        if States is not None:
+            store_rows(States, record, ring.state, segment[4])
+        _start_tiles(ring, segment, step + STAGES, Q, K, V, REVERSE, HEADS)
+        if STAGES > 2:
+            _land()
+        _start_workspace(ring, segment, step + STAGES, Q, work, REVERSE, HEADS)
+        if STAGES == 2:
+            _land()
+        tma.store_wait(0)
+    async_copy.wait_group(0)
+
+
+@gluon.jit
+def wait_until_filled(ring):
+    _meet("sync", _FILLED, ring)
 
 
 @gluon.jit
@@ -102,23 +166,16 @@ def wait_for_tiles(ring, step):
 
 
 @gluon.jit
-def refill(ring, segment, step, Q, K, V, work, REVERSE: gl.constexpr, HEADS: gl.constexpr):
-    """Reuses the stage of the step before."""
-    tl.debug_barrier()
-    _start(ring, segment, step + (ring.k.shape[0] - 1), Q, K, V, work, REVERSE, HEADS)
+def claim_results(ring):
+    _meet("sync", _READY, ring)
 
 
 @gluon.jit
-def publish_next(ring):
-    """Waits for the next step's workspace, and lets the tensor cores see it, and whatever else was stored."""
-    async_copy.wait_group(ring.k.shape[0] - 2)
-    publish()
-
-
-@gluon.jit
-def drain():
-    """Before the program ends."""
-    async_copy.wait_group(0)
+def release(ring, HAS_RESULTS: gl.constexpr):
+    """Every product must be done. With one unfinished, the fence also crashes ptxas 12.8."""
+    if HAS_RESULTS:
+        fence_async_shared()
+    _meet("arrive", _DONE, ring)
 
 
 @gluon.jit
