@@ -70,6 +70,13 @@ def launches(hardware, kda):
         call = make_call(kda, hardware=hardware, **change)
         routes.backward("gluon", call, call.x.v, None)
     routes.forward("gluon", call)
+    if not kda:  # Few heads are split along time, and some more take the narrow scan.
+        for heads in 2, 32:
+            q, scalars = meta(1, 4096, heads, 128), meta(1, 4096, heads)
+            call = make_call(hardware=hardware, q=q, k=q, v=q, g=scalars, beta=scalars)
+            routes.forward("gluon", call)
+            if heads == 2:
+                routes.backward("gluon", call, q, None)
 
 
 @pytest.mark.targets
@@ -77,7 +84,8 @@ def launches(hardware, kda):
 @pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
 def test_they_compile_and_fit(kda, triton):
     kernels = compile_elsewhere("sm90", launches, kda, triton=triton, only="_sm90")
-    assert len(kernels) == (5 if kda else 4)
+    own = "prepare_kda kda_gradients" if kda else "gdn_scan scan summarise gdn_gradients"
+    assert {kernel.name.removesuffix("_sm90") for kernel in kernels} == set(own.split())
     for kernel in kernels:
         assert kernel.shared <= HOPPER.shared_bytes
         assert "wgmma.mma_async" in kernel.assembly
@@ -174,7 +182,7 @@ def test_more_items_than_processors_give_the_portable_kernels_result_and_repeat(
 
 @pytest.mark.skipif(GPU, reason="tests the model")
 @pytest.mark.parametrize(("kind", "fused"), [("gdn", False), ("gdn", True)])
-@pytest.mark.parametrize("omitted", ["fence", "barrier", "store_wait"])
+@pytest.mark.parametrize("omitted", ["fence", "barrier", "store_wait", "wait_group"])
 def test_the_model_notices_a_missing_wait(kind, op, omitted, monkeypatch):
     monkeypatch.setattr(gluon_model.Program, omitted, lambda *_: None)
     with pytest.raises(AssertionError, match="races"):

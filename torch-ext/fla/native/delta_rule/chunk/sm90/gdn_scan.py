@@ -157,6 +157,7 @@ def _prepare(
         prepared[_MIXER].store(narrow(warpgroup_mma_wait(0, (mixer,)) * decay * (scale / BETA_GAIN)))
         fence_async_shared()
         meet("arrive", _WRITTEN)
+    meet("sync", _FREE)
 
 
 @gluon.jit
@@ -212,9 +213,9 @@ def _scan(
         state_tile, result = allocate(States), allocate(Errors)
     else:
         result = allocate(O)
+    meet("arrive", _FREE)
     for chunk in tl.range(gl.cdiv(start[2], 64), disable_licm=True):
         record, stage = first_record + chunk * HEADS.HV, chunk % _VALUE_STAGES
-        meet("arrive", _FREE)
         k = _wait_for_keys(keys, chunk)[1]
         s_low = left(narrow(s), _BY_TOKEN)
         if O is None:
@@ -237,13 +238,17 @@ def _scan(
             tl.debug_barrier()
             q = _wait_for_keys(keys, chunk)[0]  # a wait keeps ptxas from starting on o while x fills the registers
             o = product(s_low, q.permute((1, 0)), _BY_TOKEN) * prepared[_Q_SCALE].load(_TOKENS)[None, :]
-            matrix(result).permute((1, 0)).store(narrow(warpgroup_mma(x, prepared[_MIXER], o)))
+            o = warpgroup_mma(x, prepared[_MIXER], o, is_async=True)
         z = warpgroup_mma(x, prepared[_INVERSE], product(x, prepared[_REMAINDER], _BY_TOKEN, True), is_async=True)
+        if O is not None:
+            matrix(result).permute((1, 0)).store(narrow(warpgroup_mma_wait(2, (o,))))
         s *= prepared[_DECAY].load(gl.SliceLayout(1, _STATE))[:, None]
         z = warpgroup_mma_wait(0, (z,))
         if O is None:
             result.store(narrow(z))
-        s = warpgroup_mma(left(narrow(z * prepared[_TAIL_SCALE].load(_TOKENS)[None, :]), _STATE), k, s)
+        s = warpgroup_mma(left(narrow(z * prepared[_TAIL_SCALE].load(_TOKENS)[None, :]), _STATE), k, s, is_async=True)
+        meet("arrive", _FREE)
+        s = warpgroup_mma_wait(0, (s,))
         publish()
         if O is None:
             store_rows(Errors, record, result)

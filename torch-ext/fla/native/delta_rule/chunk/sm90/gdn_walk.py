@@ -111,12 +111,11 @@ def _walk_map(m, ring, chunks):
         written = left(narrow(u * rings.by_token(ring, stage, ws.TAIL_SCALE, BY_TOKEN)), BY_TOKEN)
         u = _times_inverse_transposed(written, ring, stage, u, False)
         k, k_scale = matrix(ring.k.index(stage)), rings.by_token(ring, stage, ws.K_SCALE, BY_TOKEN)
-        u = narrow(warpgroup_mma_wait(0, (u,)))
-        c = warpgroup_mma(left(u, STATE), matrix(ring.v.index(stage)), c, is_async=True)
-        reading = widen(u) * k_scale * -1.0
-        high = narrow(reading)
-        m = warpgroup_mma(left(high, STATE), k, m, is_async=True)
-        m = warpgroup_mma(left(narrow(reading - widen(high)), STATE), k, m, is_async=True)
+        u = warpgroup_mma_wait(0, (u,))
+        m = warpgroup_mma(left(narrow(u * k_scale * -1.0), STATE), k, m, is_async=True)
+        # C and M must have the same U, as in `walk_map`. Here they round alike, as they differ by a power of two.
+        u = left(narrow(u * rings.mantissa(k_scale)), STATE)
+        c = warpgroup_mma(u, matrix(ring.v.index(stage)), c, is_async=True)
         rings.claim_results(ring)
         m, c = warpgroup_mma_wait(0, (m, c))
         rings.release(ring, False)

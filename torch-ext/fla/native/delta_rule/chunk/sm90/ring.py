@@ -15,7 +15,8 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_a
 from ....hopper import MATRIX, VECTOR, meet, publish
 from .. import workspace as ws
 from ..tokens import later
-from .copies import allocate, load_chunk, new_barriers, store_chunk, store_rows
+from .copies import allocate, load_chunk, matrix, new_barriers, store_chunk, store_rows
+from .operands import narrow, widen
 from .square import whole_rows
 
 _async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
@@ -119,6 +120,25 @@ def _land():
 
 
 @gluon.jit
+def mantissa(x):
+    """The factor from 1 to 2 by which a positive `x` differs from a power of two."""
+    return (x.to(gl.int32, bitcast=True) & 0x007FFFFF | 0x3F800000).to(gl.float32, bitcast=True)
+
+
+@gluon.jit
+def _divide_values(ring, segment, step):
+    """Each token's by the mantissa of its K_SCALE, for `_walk_map`."""
+    if step < segment[2]:
+        LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0])
+        stage = wait_for_tiles(ring, step)
+        for first in gl.static_range(0, 64, 16):
+            k_scale = ring.scales.index(stage).slice(64 * ws.K_SCALE + first, 16).load(gl.SliceLayout(1, LAYOUT))
+            rows = matrix(ring.v.index(stage)).slice(first, 16)
+            rows.store(narrow(widen(rows.load(LAYOUT)) * (1 / mantissa(k_scale))[:, None]))
+        publish()
+
+
+@gluon.jit
 def _meet(HOW: gl.constexpr, barrier, ring):
     meet(HOW, barrier, gl.constexpr(2 * ring.v.shape[-1] + 128))
 
@@ -131,6 +151,10 @@ def feed(ring, segment, Q, K, V, work, O, States, Errors, REVERSE: gl.constexpr,
         _start_tiles(ring, segment, first, Q, K, V, REVERSE, HEADS)
         _start_workspace(ring, segment, first, Q, work, REVERSE, HEADS)
     _land()
+    IS_MAP: gl.constexpr = REVERSE and Q is None
+    if IS_MAP:
+        for early in range(2):
+            _divide_values(ring, segment, early)
     _meet("arrive", _FILLED, ring)
     for step in tl.range(segment[2], disable_licm=True):
         _meet("arrive", _READY, ring)
@@ -145,6 +169,8 @@ def feed(ring, segment, Q, K, V, work, O, States, Errors, REVERSE: gl.constexpr,
         _start_tiles(ring, segment, step + STAGES, Q, K, V, REVERSE, HEADS)
         if STAGES > 2:
             _land()
+            if IS_MAP:
+                _divide_values(ring, segment, step + 2)
         _start_workspace(ring, segment, step + STAGES, Q, work, REVERSE, HEADS)
         if STAGES == 2:
             _land()
