@@ -107,5 +107,6 @@ def test_autocast_reconciles_float32_keys_with_16_bit_values(form):
     with torch.autocast(DEVICE, torch.bfloat16):
         for _ in range(2):
             assert_same_bits(results(op, mixed), results(op, x))
-    with pytest.raises(ValueError, match="one dtype"):
-        op(**mixed)
+    outside = results(op, mixed)
+    widened = results(op, mixed | {"v": x["v"].float()})
+    assert_same_bits(outside, widened | {"o": widened["o"].bfloat16()})

@@ -108,7 +108,7 @@ def findings(report):
     """
     count = int(re.search(r"SUMMARY: (\d+) (errors?|hazards?)", report)[1])
     reads = re.findall(
-        r"Race reported between Read access at (?:gdn_scan_sm90|attend_sm90_wide)\+(0x[0-9a-f]+)", report
+        r"Race reported between Read access at (?:\w*scan_sm90|summarise_sm90|attend_sm90_wide)\+(0x[0-9a-f]+)", report
     )
     return count - sum(int(offset, 16) < 0x800 for offset in reads)
 

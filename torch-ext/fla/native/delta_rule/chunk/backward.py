@@ -55,7 +55,7 @@ def backward(
         if sums is not None:
             d_a_log, d_bias = sums.sum(0)[..., : x.k.shape[3]].unbind(1)
             d_a_log = d_a_log.sum(1)
-        return Inputs(*found[:5], d_a_log, d_bias, d_initial)
+        return Inputs(*found[:5])._replace(A_log=d_a_log, dt_bias=d_bias, initial_state=d_initial)
 
     if x.q.dtype == torch.float16:
         gradients = float16.in_range(run, dense, options, d_o, d_final)
