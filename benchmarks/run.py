@@ -22,10 +22,10 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "scripts"))
 import suites
 import torch
 from bundler.files import user_path
-from harness import pins
 from harness.cases import Case, Request
 from harness.files import replace_text
 from harness.measure import copy_rate, measure, stay_on_one_core, wait
+from support import pins
 from support.bundle import import_source_tree
 
 SIZES = ("batch", "length", "heads", "value_heads", "key_size", "value_size")

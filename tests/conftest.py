@@ -5,7 +5,7 @@ import os
 
 import pytest
 import torch
-from support import gpu, interpreter
+from support import cards, gpu, interpreter
 from support.bundle import import_source_tree
 
 if not torch.cuda.is_available():
@@ -20,10 +20,22 @@ import_source_tree()
 @pytest.fixture(autouse=True)
 def nothing_to_replay():
     """A recording would outlive what an earlier test patched."""
-    importlib.import_module("fla_bundle.native.replay")._replays.clear()
+    importlib.import_module("fla_bundle.native.runtime.replay").programs.clear()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--run-as", choices=list(cards.SHARED_KIB), help="on a Hopper card, run this card's code")
+
+
+def pytest_configure(config):
+    if config.getoption("--run-as"):
+        if cards.this_card().arch != "sm90":
+            raise pytest.UsageError("--run-as needs a Hopper card")
+        cards.run_as(config.getoption("--run-as"))
 
 
 def pytest_runtest_setup(item):
+    importlib.import_module("support.gluon_model").is_allowed = bool(item.get_closest_marker("gluon_model"))
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
 

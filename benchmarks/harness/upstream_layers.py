@@ -6,9 +6,8 @@ from collections.abc import Callable
 from typing import Any
 
 import fla_bundle
+from support import pins
 from torch import Tensor
-
-from . import pins
 
 # From a short sweep on an H100, not a full tuning: check a close result with --autotune.
 pins.PINS["convolution and norm"] = {

@@ -14,10 +14,10 @@ from typing import Any
 
 import fla_bundle
 import torch
-from harness import pins
 from harness.cases import Case, Clock, Request, Trial
 from harness.delta_rule import worst_error
 from harness.upstream_layers import upstream
+from support import pins
 from torch import Tensor, nn
 
 OPS = {

@@ -8,12 +8,10 @@ from typing import Any
 import fla_bundle
 import torch
 import torch.nn.functional as F
-from fla_bundle.native.delta_rule.call import Inputs, Options
-from fla_bundle.native.delta_rule.chunk.support import sm90_unsupported
-from fla_bundle.native.hardware import describe
-from harness import pins
 from harness.cases import Case, Request, Trial
 from harness.delta_rule import REGIMES, Forward, Shape, installed_peers, make_inputs, worst_error
+from support import pins
+from support.cards import route_of, this_card
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -104,8 +102,7 @@ def _trial(request: Request, shape: Shape, decay: float, training: bool, rivals:
         few_heads = shape.batch * shape.value_heads <= 8
         pins.select("kda-1x8192-64/64" if shape.kda else "gdn-1x32768-2/8" if few_heads else "gdn-4x8192-16/32")
         contenders["upstream"] = _step(_op(fla_bundle.ops, shape, cu_seqlens), inputs, d_o)
-        options, hardware = Options(1.0, l2norm=True), describe(request.device)
-        if shape in HEADLINE and not sm90_unsupported(Inputs(*inputs), options, hardware):
+        if shape in HEADLINE and route_of(this_card(), _op(fla_bundle, shape, cu_seqlens), *inputs) == "gluon":
             contenders["our Triton route"] = _step(_op(fla_bundle, shape, cu_seqlens, backend="triton"), inputs, d_o)
         for name, peer in installed_peers(shape, named).items():
             if peer.has_backward or not training:

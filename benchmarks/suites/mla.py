@@ -13,10 +13,9 @@ from typing import Any
 
 import fla_bundle
 import torch
-from fla_bundle.native.hardware import describe
-from fla_bundle.native.mla.routes import gluon_route_unsupported
 from harness.cases import Case, Request, Trial
-from support.mla import attention, meta_call
+from support.cards import route_of, this_card
+from support.mla import attention
 from torch import Tensor
 
 OPS = {"mla": "MLA decode", "mla_host": "MLA decode, host time of an eager call"}
@@ -84,18 +83,12 @@ def flash_mla() -> Callable[..., Tensor]:
     return decode
 
 
-def takes_gluon(call: dict[str, Any]) -> bool:
-    """Whether "auto" passes over the Triton route, which is then timed beside it."""
-    checked = meta_call(**call, backend="gluon")  # no timed call names this backend, so none shares its recording
-    return not gluon_route_unsupported(checked, describe(checked.q.device))
-
-
 def setup(shape: Shape, page_size: int, device: torch.device, in_turns: bool) -> Trial:
     calls = (
         make_calls(shape, page_size, PAGE_SETS, device) * TURNS if in_turns else make_calls(shape, page_size, 1, device)
     )
     ops: dict[str, Callable[..., Any]] = {"ours": fla_bundle.mla_decode_fwd}
-    if takes_gluon(calls[0]):
+    if route_of(this_card(), fla_bundle.mla_decode_fwd, **calls[0]) == "gluon":
         ops["our Triton route"] = functools.partial(fla_bundle.mla_decode_fwd, backend="triton")
     if device.type == "cuda" and importlib.util.find_spec("flash_mla") and page_size == 64 and not shape.fp8:
         ops["FlashMLA"] = flash_mla()

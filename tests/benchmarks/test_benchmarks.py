@@ -43,7 +43,7 @@ def test_warming_runs_each_shape_once_among_its_workers():
 @pytest.mark.parametrize("spoilt", range(7))
 @pytest.mark.parametrize("factor", [1.02, torch.nan])
 def test_an_error_in_any_output_or_gradient_is_caught(spoilt, factor, monkeypatch):
-    monkeypatch.setattr("fla_bundle.native.delta_rule.triton_route.support.unsupported", lambda *call: "is slow here")
+    monkeypatch.setattr("fla_bundle.native.runtime.hardware.triton_unsupported", lambda *call: "is slow here")
     cases = chunk.cases(Request(CPU, batch=1, length=9, heads=1, key_size=8, value_size=8))
     trial = next(case for case in cases if case.op == "kda-training").setup()
     result = list(trial.contenders["ours"]())

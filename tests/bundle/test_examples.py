@@ -25,7 +25,7 @@ def build(tmp_path_factory):
 
 def test_the_demo_runs_every_op(build):
     listed = {line.split()[0] for line in python(ROOT / "examples" / "demo.py", build).splitlines() if " ms" in line}
-    assert listed == {name for name in fla_bundle.__all__ if "_" in name.strip("_")} - {"build_cp_context"}
+    assert listed == {name for name in fla_bundle.__all__ if "_" in name.strip("_")} - {"build_cp_context", "self_test"}
 
 
 def test_context_parallel_under_torchrun(build):

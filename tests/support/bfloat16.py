@@ -20,10 +20,17 @@ def _rounded(data):
 
 @pytest.fixture
 def bfloat16_arithmetic(monkeypatch):
-    teach_the_interpreter(monkeypatch)
+    allow_16_bits(monkeypatch)
 
 
-def teach_the_interpreter(monkeypatch):
+def allow_16_bits(monkeypatch):
+    """Routing keeps them from the interpreter."""
+    if not torch.cuda.is_available():
+        _teach_the_interpreter(monkeypatch)
+        monkeypatch.setattr("fla_bundle.native.runtime.hardware.triton_unsupported", lambda *_: None)
+
+
+def _teach_the_interpreter(monkeypatch):
     binary, cast, dot = InterpreterBuilder.binary_op, InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
 
     def binary_op(self, a, b, op):

@@ -13,8 +13,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fla_bundle.native.delta_rule import upstream_route
-from harness import pins
 
+from support import pins
 from support.reference import recurrence, relative_error
 
 GPU = torch.cuda.is_available()

@@ -16,6 +16,8 @@ import triton.language as tl
 
 from support.turns import Turns
 
+is_allowed = False  # True while a test that is marked `gluon_model` runs.
+
 
 class Tile(torch.Tensor):
     type = types.SimpleNamespace(layout=None)
@@ -294,11 +296,11 @@ def _names(program, index, count):
     return {
         "gl": language,
         "tl": language,
-        "_tma_load": program.tma_load,
-        "_tma_store": program.tma_store,
-        "_async_load": program.async_load,
+        "tma_load": program.tma_load,
+        "tma_store": program.tma_store,
+        "cp_async": program.async_load,
         "async_copy": program,
-        "follow_previous_kernel": _nothing,
+        "wait_for_previous_kernel": _nothing,
         "tma": program,
         "mbarrier": types.SimpleNamespace(**vars(Barrier), init=_nothing, MBarrierLayout=_nothing),
         "fence_async_shared": program.fence,
@@ -324,12 +326,12 @@ def _plain(value, names):
         return getattr(torch, value.codegen_name())
     if isinstance(value, torch.Tensor):
         return Pointer(value)
+    if hasattr(value, "gluon_layout") and isinstance(value, tuple):
+        return types.SimpleNamespace(**value._asdict(), layout=None, dtype=value.base.dtype)
     if isinstance(value, tuple):
-        return tuple(_plain(item, names) for item in value)
+        return getattr(value, "_make", tuple)([_plain(item, names) for item in value])
     if isinstance(value, types.ModuleType):
         return _Module(value, names)
-    if hasattr(value, "block_shape") and hasattr(value, "base"):
-        return types.SimpleNamespace(**vars(value), dtype=value.base.dtype)
     if isinstance(function := getattr(value, "fn", None), types.FunctionType):
         used = function.__code__.co_names & function.__globals__.keys()
         scope = {name: names[name] if name in names else _plain(function.__globals__[name], names) for name in used}
@@ -337,8 +339,8 @@ def _plain(value, names):
     return value
 
 
-def run(kernel, device, grid, *args, num_warps=4, num_stages=1, maxnreg=None, launch_pdl=False, **constants):
-    """Stands in for `launch`."""
+def run(kernel, grid, *args, num_warps=4, num_stages=1, maxnreg=None, launch_pdl=False, **constants):
+    """Stands in for a launch."""
     for index in range(grid[0]):
         program = Program()
         names = _names(program, index, grid[0])

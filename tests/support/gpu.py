@@ -22,11 +22,6 @@ def compile_each_kernel_once():
 
     triton.JITFunction._do_compile = in_turn
 
-    # Triton 3.6 reads a callee's constants before it has found them, so a key depends on which kernels ran earlier.
-    finder = triton.runtime.jit.DependenciesFinder
-    add_callee = finder._update_hash
-    finder._update_hash = lambda self, callee: callee.cache_key and add_callee(self, callee)
-
 
 def release_memory():
     """The float64 recurrence of a long sequence takes gigabytes, which the other processes may need next."""

@@ -3,7 +3,6 @@
 import itertools
 import math
 from dataclasses import dataclass
-from unittest import mock
 
 import torch
 
@@ -98,12 +97,3 @@ def meta_inputs(heads=16, page_size=1, latent=512, rope=64, dtype=torch.bfloat16
         "kv_lora_rank": latent,
         "qk_rope_head_dim": rope,
     }
-
-
-def meta_call(**changes):
-    """The checked call that the routes would be given."""
-    from fla_bundle.native.mla import api
-
-    with mock.patch.object(api, "_decode") as decode:
-        api.mla_decode_fwd(**meta_inputs() | changes)
-    return decode.call_args.args[0]

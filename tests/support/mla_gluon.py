@@ -1,9 +1,9 @@
 """Hopper's MLA kernel with gfx950's options, so that the branches of the shared logic that only gfx950 takes do run."""
 
-from fla_bundle.native.mla import schedule
-from fla_bundle.native.mla.arch.sm90 import _architecture
 from fla_bundle.native.mla.arguments import SIZES, Sizes
-from fla_bundle.native.mla.gluon_kernel import attend_piece
+from fla_bundle.native.mla.kernels import schedule
+from fla_bundle.native.mla.kernels.gluon_kernel import attend_piece
+from fla_bundle.native.mla.kernels.sm90 import _architecture
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 

@@ -10,7 +10,7 @@ from unittest import mock
 import fla_bundle as fla
 import torch
 import transformers
-from fla_bundle.native.hardware import describe
+from fla_bundle.native.runtime import hardware, replay
 
 from support.layer_ops import DEVICE, relative_error
 
@@ -251,13 +251,14 @@ def switched(model):
 @contextlib.contextmanager
 def without_interpreter():
     """CPU tensors take the torch routes, as they do for users. Triton itself still sees the variable."""
-    describe.cache_clear()
     with mock.patch.dict(os.environ, TRITON_INTERPRET="0"):
-        describe(torch.device("cpu"))
-    try:
+        cpu = inspect.unwrap(hardware.describe)(torch.device("cpu"))
+    describe = hardware.describe
+    with (
+        mock.patch.object(hardware, "describe", lambda device: cpu if device.type == "cpu" else describe(device)),
+        mock.patch.dict(replay.programs, clear=True),
+    ):
         yield
-    finally:
-        describe.cache_clear()
 
 
 def parameter_gradients(module, loss):

@@ -1,6 +1,6 @@
 """Compiles our kernels for a GPU that is not here.
 
-`compile_for` runs a function that calls the real launchers on meta tensors, and compiles each launch instead of
+`compile_for` runs a function that calls our ops on meta tensors, and compiles each launch instead of
 starting it. `compile_elsewhere` does so in a fresh process, as tests must: theirs may be in the interpreter.
 """
 
@@ -22,8 +22,9 @@ import pytest
 import torch
 
 from support.bundle import ROOT, import_source_tree
+from support.cards import as_card, without_replays
 
-# arch: processors, shared memory of one program in KiB
+# arch: SMs, shared memory of one program in KiB
 TARGETS = {
     "sm80": (108, 163),
     "sm89": (128, 99),
@@ -57,11 +58,11 @@ def hardware_of(arch):
     import triton
 
     import_source_tree()
-    from fla_bundle.native.hardware import Hardware
+    from fla_bundle.native.runtime.hardware import Hardware
 
-    processors, shared = TARGETS[arch]
+    sm_count, shared = TARGETS[arch]
     version = tuple(map(int, triton.__version__.split(".")[:2]))
-    return Hardware("cuda" if arch.startswith("sm") else "rocm", arch, processors, shared * 1024, version)
+    return Hardware("cuda" if arch.startswith("sm") else "rocm", arch, sm_count, shared * 1024, version)
 
 
 def unset_registers(sass):
@@ -109,7 +110,7 @@ def _summary(kernel):
 def compiling(arch, only=""):
     """Within this, a launch compiles for `arch` and adds Triton's compiled kernel to the list that is yielded.
 
-    Kernels whose names lack `only` are passed over.
+    `only` is a part of the names of the kernels to compile, or a list of them.
     """
     import triton
     from triton.backends.compiler import GPUTarget
@@ -120,8 +121,10 @@ def compiling(arch, only=""):
     real_run, kernels = triton.JITFunction.run, []
 
     def compile_only(self, *args, warmup, **kwargs):
-        if only not in self.__name__:
-            return
+        if warmup:
+            return real_run(self, *args, warmup=True, **kwargs)
+        if not (only in self.__name__ if isinstance(only, str) else self.__name__ in only):
+            return None
         kernel = real_run(self, *args, warmup=True, **kwargs)
         if not any(kernel is known for known in kernels):
             kernels.append(kernel)
@@ -132,8 +135,14 @@ def compiling(arch, only=""):
 
 def compile_for(arch, launches, *args, only=""):
     """Every distinct kernel that `launches(hardware, *args)` starts."""
-    with compiling(arch, only) as kernels:
-        launches(hardware_of(arch), *args)
+    card = hardware_of(arch)
+    with (
+        compiling(arch, only) as kernels,
+        as_card(card),
+        without_replays(),
+        torch.autograd.set_multithreading_enabled(False),
+    ):
+        launches(card, *args)
     return [_summary(kernel) for kernel in kernels]
 
 

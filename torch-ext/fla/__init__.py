@@ -1,6 +1,7 @@
 """Linear attention kernels. `fla.X` is ours; `fla.ops.X` and `fla.modules.X` are flash-linear-attention's."""
 
 from . import layers
+from .native.context import build_cp_context
 from .native.conv.api import causal_conv1d_fn, causal_conv1d_update
 from .native.delta_rule.api import (
     chunk_gated_delta_rule,
@@ -10,10 +11,10 @@ from .native.delta_rule.api import (
     gated_delta_rule_update,
     kda_update,
 )
-from .native.delta_rule.cp_context import build_cp_context
 from .native.integrations.transformers.kernelize import kernelize
 from .native.mla.api import mla_decode_fwd
 from .native.norm.api import rms_norm_gated
+from .native.self_test import self_test
 from .native.vendored import attribute as __getattr__  # noqa: F401
 
 __all__ = [
@@ -33,4 +34,5 @@ __all__ = [
     "modules",
     "ops",
     "rms_norm_gated",
+    "self_test",
 ]

@@ -1,109 +1,52 @@
-"""The convolution's Triton route as custom ops with autograd. Plain eager calls go round the ops."""
+"""The convolution's routes."""
 
-import functools
-from types import ModuleType
+from collections.abc import Callable
 from typing import Any
 
-import torch
-from torch import Tensor
+from ..runtime import hardware
+from ..runtime.checks import Checks
+from ..runtime.op import Op, empty_like, lazily
+from ..runtime.routing import Route, takes_anything
+from . import torch_route
+from .call import ConvCall, Inputs, Options, check, empty_channels_last, span_of
 
-from ..._ops import add_op_namespace_prefix
-from ..eager import is_plain_eager, needs_grad
-from ..hardware import describe
-from ..tensors import empty_channels_last
-
-
-@functools.cache
-def _kernels() -> ModuleType:
-    from . import kernels
-
-    return kernels
+MOST_SPAN = 9  # The kernels hold that many earlier inputs in registers.
 
 
-def _forward(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    history: Tensor | None,
-    seq_idx: Tensor | None,
-    activation: str,
-    dilation: int,
-) -> Tensor:
-    return _kernels().forward(describe(x.device), x, weight, bias, history, seq_idx, activation, dilation)
+def _unsupported(call: ConvCall) -> str | None:
+    span = span_of(call.inputs, call.options)
+    if not 1 <= span <= MOST_SPAN:
+        return f"needs (width - 1) * dilation from 1 to {MOST_SPAN}, got {span}"
+    return hardware.triton_unsupported(call.hardware, call.inputs.x.dtype)
 
 
-def _backward(
-    dy: Tensor,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    history: Tensor | None,
-    seq_idx: Tensor | None,
-    activation: str,
-    dilation: int,
-) -> tuple[Tensor, Tensor, Tensor]:
-    return _kernels().backward(describe(x.device), dy, x, weight, bias, history, seq_idx, activation, dilation)
+def _launcher(name: str) -> Callable[..., Any]:
+    return lazily(__package__, ".launchers", name)
 
 
-def _update(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
-    return _kernels().update(describe(x.device), x, state, weight, bias, activation)
-
-
-forward_op = torch.library.custom_op(add_op_namespace_prefix("causal_conv1d"), _forward, mutates_args=())
-backward_op = torch.library.custom_op(add_op_namespace_prefix("causal_conv1d_backward"), _backward, mutates_args=())
-update_op = torch.library.custom_op(add_op_namespace_prefix("causal_conv1d_update"), _update, mutates_args=("state",))
-
-
-@forward_op.register_fake
-@update_op.register_fake
-def _fake_output(x: Tensor, *_: Any) -> Tensor:
-    return empty_channels_last(x)
-
-
-@backward_op.register_fake
-def _fake_gradients(
-    dy: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, *_: Any
-) -> tuple[Tensor, Tensor, Tensor]:
-    dfilter = x.new_empty(weight.shape[1] + 1, x.shape[1], dtype=torch.float32)
-    dhistory = dfilter.new_empty(x.shape[0], 0 if history is None else history.shape[2], x.shape[1])
-    return empty_channels_last(x), dfilter, dhistory
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None = None) -> None:
-    ctx.save_for_backward(*inputs[:5])
-    ctx.options = inputs[5:]
-
-
-def _gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    _, weight, bias, history, _ = saved = ctx.saved_tensors
-    run = _backward if is_plain_eager(dy, *saved) else backward_op
-    dx, dfilter, dhistory = run(dy, *saved, *ctx.options)
-    dweight = dfilter[:-1].mT.to(weight.dtype, memory_format=torch.contiguous_format)
-    dbias = None if bias is None else dfilter[-1].to(bias.dtype)
-    return dx, dweight, dbias, None if history is None else dhistory.mT.to(history.dtype), None, None, None
-
-
-forward_op.register_autograd(_gradients, setup_context=_save)
-
-
-class _Convolution(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, *inputs: Any) -> Tensor:
-        _save(ctx, inputs)
-        return _forward(*inputs)
-
-    backward: Any = staticmethod(torch.autograd.function.once_differentiable(_gradients))
-
-
-def convolve(*inputs: Any) -> Tensor:
-    """Takes the arguments of `torch_path.convolve`."""
-    if not is_plain_eager(*inputs[:5]):
-        return forward_op(*inputs)
-    return _Convolution.apply(*inputs) if needs_grad(*inputs[:4]) else _forward(*inputs)
-
-
-def update(x: Tensor, state: Tensor, weight: Tensor, bias: Tensor | None, activation: str) -> Tensor:
-    if not is_plain_eager(x, state, weight, bias):
-        return update_op(x, state, weight, bias, activation)
-    torch.autograd.graph.increment_version(state)
-    return _update(x, state, weight, bias, activation)
+CONVOLVE = Op(
+    "causal_conv1d",
+    Inputs,
+    Options,
+    check,
+    routes=(
+        Route("triton", _unsupported, _launcher("forward"), _launcher("backward"), _launcher("forward_saving")),
+        Route("torch", takes_anything, torch_route.forward),
+    ),
+    empty_results=lambda inputs, _: [empty_channels_last(inputs.x)],
+    check_values=lambda call: Checks(call.options.function).bounds_on_host(
+        call.inputs.cu_seqlens, call.inputs.x.shape[2]
+    ),
+    empty_gradient=lambda name, tensor: empty_channels_last(tensor) if name == "x" else empty_like(name, tensor),
+    inlines_torch_route=True,
+)
+UPDATE = Op(
+    "causal_conv1d_update",
+    Inputs,
+    Options,
+    check,
+    routes=(Route("triton", _unsupported, _launcher("update")), Route("torch", takes_anything, torch_route.update)),
+    empty_results=lambda inputs, _: [empty_channels_last(inputs.x)],
+    writes="state",
+    inlines_torch_route=True,
+)

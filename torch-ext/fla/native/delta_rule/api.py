@@ -7,14 +7,20 @@
 Value head j reads qk head j // (HV // H).
 """
 
+from itertools import pairwise
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from . import dispatch, extra_gates
-from .call import Inputs, Pool
-from .checks import Keywords
-from .cp_context import CPContext
+from ..context import CPContext
+from ..runtime.arithmetic import cdiv
+from ..runtime.checks import Checks, read_bounds
+from ..runtime.eager import needs_grad
+from . import context_parallel, extra_gates
+from .call import Inputs, Options, Variant
+from .checks import autocast_dtype
+from .ops import CHUNKED, RECURRENT, UPDATE
 
 
 def chunk_gated_delta_rule(
@@ -69,13 +75,23 @@ def chunk_gated_delta_rule(
     Returns:
         The output [B, T, HV, V], the float32 final state or None, and the intermediate states if they were asked for.
     """
-    given = Keywords(
-        "chunk_gated_delta_rule", False, backend, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel,
-        use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first or transpose_state_layout, output_final_state,
-        return_intermediate_states=return_intermediate_states, chunk_size=chunk_size, time_split=time_split,
-    )  # fmt: skip
+    options = Options(
+        "chunk_gated_delta_rule",
+        Variant.GDN,
+        backend,
+        scale,
+        l2norm=use_qk_l2norm_in_kernel,
+        gate_activation=use_gate_in_kernel,
+        beta_sigmoid=use_beta_sigmoid_in_kernel,
+        allow_neg_eigval=allow_neg_eigval,
+        state_v_first=state_v_first or transpose_state_layout,
+        output_final_state=output_final_state,
+        return_intermediate_states=return_intermediate_states,
+        chunk_size=chunk_size,
+        time_split=time_split,
+    )
     x = Inputs(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens)
-    return dispatch.chunked(x, given, cu_seqlens_cpu, cp_context, use_graph, max_num_seqs)
+    return _chunked(x, options, cu_seqlens_cpu, cp_context, use_graph, max_num_seqs)
 
 
 def chunk_kda(
@@ -118,13 +134,26 @@ def chunk_kda(
         safe_gate: a promise that no log-gate is below −5.
         disable_recompute: keep what the forward prepared, almost four times v's size, for a faster backward.
     """
-    given = Keywords(
-        "chunk_kda", True, backend, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel,
-        use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first or transpose_state_layout, output_final_state,
-        lower_bound, safe_gate, return_intermediate_states, chunk_size, time_split, disable_recompute,
-    )  # fmt: skip
+    options = Options(
+        "chunk_kda",
+        Variant.KDA,
+        backend,
+        scale,
+        l2norm=use_qk_l2norm_in_kernel,
+        gate_activation=use_gate_in_kernel,
+        beta_sigmoid=use_beta_sigmoid_in_kernel,
+        allow_neg_eigval=allow_neg_eigval,
+        lower_bound=lower_bound,
+        safe_gate=safe_gate,
+        state_v_first=state_v_first or transpose_state_layout,
+        output_final_state=output_final_state,
+        return_intermediate_states=return_intermediate_states,
+        chunk_size=chunk_size,
+        time_split=time_split,
+        disable_recompute=disable_recompute,
+    )
     x = Inputs(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens)
-    return dispatch.chunked(x, given, cu_seqlens_cpu, cp_context, use_graph, max_num_seqs)
+    return _chunked(x, options, cu_seqlens_cpu, cp_context, use_graph, max_num_seqs)
 
 
 def fused_recurrent_gated_delta_rule(
@@ -159,13 +188,22 @@ def fused_recurrent_gated_delta_rule(
         gk, gv: further log-gates for each key and each value channel, [B, T, HV, K] and [B, T, HV, V].
         beta: 1 by default. It may also have a value for each value channel, [B, T, HV, V].
     """
-    given = Keywords(
-        "fused_recurrent_gated_delta_rule", False, backend, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel,
-        use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first or transpose_state_layout, output_final_state,
-    )  # fmt: skip
+    options = Options(
+        "fused_recurrent_gated_delta_rule",
+        Variant.GDN,
+        backend,
+        scale,
+        l2norm=use_qk_l2norm_in_kernel,
+        gate_activation=use_gate_in_kernel,
+        beta_sigmoid=use_beta_sigmoid_in_kernel,
+        allow_neg_eigval=allow_neg_eigval,
+        state_v_first=state_v_first or transpose_state_layout,
+        output_final_state=output_final_state,
+    )
     if g is None or gk is not None or gv is not None or not isinstance(beta, Tensor) or beta.ndim == 4:
-        return extra_gates.recurrent(q, k, v, (g, gk, gv), beta, (A_log, dt_bias, initial_state, cu_seqlens), given)
-    return dispatch.recurrent(Inputs(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens), given)
+        x = Inputs._make([q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens, None, None])
+        return extra_gates.restated(_recurrent, x, gk, gv, options)
+    return _recurrent(Inputs(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens), options)
 
 
 def fused_recurrent_kda(
@@ -194,12 +232,20 @@ def fused_recurrent_kda(
 
     When an input requires grad, the chunked op runs instead.
     """
-    given = Keywords(
-        "fused_recurrent_kda", True, backend, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel,
-        use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first or transpose_state_layout, output_final_state,
-        lower_bound,
-    )  # fmt: skip
-    return dispatch.recurrent(Inputs(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens), given)
+    options = Options(
+        "fused_recurrent_kda",
+        Variant.KDA,
+        backend,
+        scale,
+        l2norm=use_qk_l2norm_in_kernel,
+        gate_activation=use_gate_in_kernel,
+        beta_sigmoid=use_beta_sigmoid_in_kernel,
+        allow_neg_eigval=allow_neg_eigval,
+        lower_bound=lower_bound,
+        state_v_first=state_v_first or transpose_state_layout,
+        output_final_state=output_final_state,
+    )
+    return _recurrent(Inputs(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens), options)
 
 
 def gated_delta_rule_update(
@@ -235,12 +281,19 @@ def gated_delta_rule_update(
 
     The other arguments are those of `chunk_gated_delta_rule`.
     """
-    given = Keywords(
-        "gated_delta_rule_update", False, backend, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel,
-        use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first,
-    )  # fmt: skip
-    x = Inputs(q, k, v, g, beta, A_log, dt_bias, state, cu_seqlens)
-    return dispatch.update(x, given, Pool(state_indices, token_state_indices))
+    options = Options(
+        "gated_delta_rule_update",
+        Variant.GDN,
+        backend,
+        scale,
+        l2norm=use_qk_l2norm_in_kernel,
+        gate_activation=use_gate_in_kernel,
+        beta_sigmoid=use_beta_sigmoid_in_kernel,
+        allow_neg_eigval=allow_neg_eigval,
+        state_v_first=state_v_first,
+    )
+    x = Inputs(q, k, v, g, beta, A_log, dt_bias, state, cu_seqlens, state_indices, token_state_indices)
+    return _like_values(UPDATE(x, options)[0], v)
 
 
 def kda_update(
@@ -266,9 +319,63 @@ def kda_update(
     backend: str = "auto",
 ) -> Tensor:
     """`gated_delta_rule_update` with the gate of `chunk_kda`."""
-    given = Keywords(
-        "kda_update", True, backend, scale, use_qk_l2norm_in_kernel, use_gate_in_kernel,
-        use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, False, lower_bound,
-    )  # fmt: skip
-    x = Inputs(q, k, v, g, beta, A_log, dt_bias, state, cu_seqlens)
-    return dispatch.update(x, given, Pool(state_indices, token_state_indices))
+    options = Options(
+        "kda_update",
+        Variant.KDA,
+        backend,
+        scale,
+        l2norm=use_qk_l2norm_in_kernel,
+        gate_activation=use_gate_in_kernel,
+        beta_sigmoid=use_beta_sigmoid_in_kernel,
+        allow_neg_eigval=allow_neg_eigval,
+        lower_bound=lower_bound,
+        state_v_first=state_v_first,
+    )
+    x = Inputs(q, k, v, g, beta, A_log, dt_bias, state, cu_seqlens, state_indices, token_state_indices)
+    return _like_values(UPDATE(x, options)[0], v)
+
+
+def _like_values(o: Tensor, v: Tensor) -> Tensor:
+    """The output has the type in which v came, though the call may have run in q's wider one."""
+    return o if o.dtype == v.dtype or autocast_dtype(v) else o.to(v.dtype)
+
+
+def _recurrent(x: Inputs, options: Options) -> tuple[Tensor, Tensor | None]:
+    o, final, _ = (CHUNKED if needs_grad(*x) else RECURRENT)(x, options)
+    return _like_values(o, x.v), final
+
+
+def _chunked(
+    x: Inputs,
+    options: Options,
+    cu_seqlens_cpu: Tensor | None,
+    cp_context: CPContext | None,
+    use_graph: bool,
+    max_num_seqs: int | None,
+) -> tuple[Any, ...]:
+    cu_seqlens = x.cu_seqlens
+    if use_graph:
+        _check_graph(Checks(options.function), cu_seqlens, cp_context, max_num_seqs)
+    if cp_context is None:
+        o, final, states = CHUNKED(x, options)
+    else:
+        run = context_parallel.forward
+        o, final, states = (torch.compiler.disable(run) if torch.compiler.is_compiling() else run)(
+            x, options, cp_context
+        )
+        cu_seqlens, cu_seqlens_cpu = cp_context.cu_seqlens, cp_context.cu_seqlens_cpu
+    if states is None:
+        return _like_values(o, x.v), final
+    if cu_seqlens is not None and not use_graph:
+        bounds = read_bounds(options.function, cu_seqlens, cu_seqlens_cpu)
+        states = states[:, : sum(cdiv(end - start, options.chunk_size) for start, end in pairwise(bounds))]
+    return _like_values(o, x.v), final, states
+
+
+def _check_graph(checks: Checks, cu_seqlens: Any, cp_context: CPContext | None, max_num_seqs: int | None) -> None:
+    if cp_context is not None:
+        checks.fail("use_graph=True cannot be used with cp_context")
+    if cu_seqlens is not None and max_num_seqs is not None:
+        count = checks.cu_seqlens(cu_seqlens).shape[0] - 1
+        if count != max_num_seqs:
+            checks.refuse("cu_seqlens", f"hold max_num_seqs={max_num_seqs} sequences", count)

@@ -1,11 +1,17 @@
-"""A checked delta-rule call, as every route receives it."""
+"""A delta-rule call: its variant, inputs, options and results."""
 
-from dataclasses import dataclass
+import enum
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
-from ..hardware import Hardware
+from ..runtime.routing import Call
+
+
+class Variant(str, enum.Enum):
+    GDN = "gdn"  # Gated DeltaNet has one gate for each value head.
+    KDA = "kda"  # Kimi Delta Attention has one for each of a head's key channels.
 
 
 class Inputs(NamedTuple):
@@ -18,49 +24,49 @@ class Inputs(NamedTuple):
     beta: Tensor  # [B, T, HV]
     A_log: Tensor | None = None  # [HV]; None stands for 0
     dt_bias: Tensor | None = None  # HV elements for GDN, HV * K for KDA; None stands for 0
-    initial_state: Tensor | None = None  # [N, HV, K, V], or [N, HV, V, K] with `state_v_first`
+    initial_state: Tensor | None = None  # [N, HV, K, V], or [N, HV, V, K] with `state_v_first`; or an update's pool
     cu_seqlens: Tensor | None = None  # [N + 1], int32 or int64
+    # The rows of an update's pool. A row that is not there is padding.
+    state_indices: Tensor | None = None  # [N]; None stands for row n
+    token_state_indices: Tensor | None = None  # [B, T]; if given, the only rows that are written
+
+    @property
+    def by_token(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+        return self.q, self.k, self.v, self.g, self.beta
 
 
-@dataclass(frozen=True)
-class Options:
-    scale: float
-    l2norm: bool = False  # q and k become x / sqrt(sum(x²) + 1e-6)
+class Options(NamedTuple):
+    function: str
+    variant: Variant
+    backend: str = "auto"
+    scale: float | None = None  # The checks fill in the default.
+    l2norm: bool = False  # q and k become x / sqrt(sum(x²) + 1e-6).
     # The log-gate is -exp(A_log) softplus(g + dt_bias), or lower_bound sigmoid(exp(A_log) (g + dt_bias)).
     gate_activation: bool = False
     lower_bound: float | None = None
-    safe_gate: bool = False  # the caller promises log-gates of at least -5
-    beta_sigmoid: float = 0.0  # if not 0, beta becomes beta_sigmoid * sigmoid(beta)
+    safe_gate: bool = False  # The caller promises log-gates of at least -5.
+    beta_sigmoid: bool = False
+    allow_neg_eigval: bool = False  # It doubles that sigmoid.
     state_v_first: bool = False
     output_final_state: bool = False
     return_intermediate_states: bool = False
-    chunk_size: int = 64  # matters only as the spacing of intermediate states
-    time_split: bool = True  # False makes a sequence's bits independent of what it is batched with
-    disable_recompute: bool = False  # spend memory to spare the backward some work
-    unit_keys: bool = False  # q and k have been normalised on the way to the kernels
-    gluon: bool = False  # set by the route of that name
+    chunk_size: int = 64  # It matters only as the spacing of intermediate states.
+    time_split: bool = True  # False makes a sequence's bits independent of what it is batched with.
+    disable_recompute: bool = False  # Spend memory to spare the backward some work.
+
+    @property
+    def beta_limit(self) -> float:
+        """The factor of beta's sigmoid, or 0 if there is none."""
+        return (2.0 if self.allow_neg_eigval else 1.0) if self.beta_sigmoid else 0.0
 
 
 class Result(NamedTuple):
     o: Tensor  # [B, T, HV, V] in v's dtype
-    final_state: Tensor | None = None  # laid out as `initial_state`
-    states: Tensor | None = None  # the state before each chunk, [B, `chunk_capacity`, HV, ...] in k's dtype
+    final_state: Tensor | None = None  # It is laid out as `initial_state`.
+    states: Tensor | None = None  # The state before each chunk, [B, `chunk_capacity`, HV, ...] in k's dtype.
 
 
-class Pool(NamedTuple):
-    """The rows of `Inputs.initial_state` that a serving update uses. A row that is not there is padding."""
-
-    state_indices: Tensor | None = None  # [N]; None stands for row n
-    token_state_indices: Tensor | None = None  # [B, T]; if given, the only rows that are written
-
-
-class Call(NamedTuple):
-    op: str  # the public function's name
-    x: Inputs
-    options: Options
-    hardware: Hardware
-    recurrent: bool = False  # token by token, with no gradients
-    context_parallel: bool = False
+DeltaCall = Call[Inputs, Options]
 
 
 def sequence_count(x: Inputs) -> int:
@@ -77,3 +83,12 @@ def chunk_capacity(x: Inputs, options: Options) -> int:
     """The most chunks that one row of the batch can hold, wherever its sequences end."""
     chunks = (x.q.shape[1] + options.chunk_size - 1) // options.chunk_size
     return chunks if x.cu_seqlens is None else max(chunks + sequence_count(x) - 1, 0)
+
+
+def empty_results(x: Inputs, options: Options) -> Result:
+    shape, final, states = state_shape(x, options), None, None
+    if options.output_final_state:
+        final = x.v.new_empty((sequence_count(x), *shape), dtype=torch.promote_types(x.v.dtype, torch.float32))
+    if options.return_intermediate_states:
+        states = x.k.new_empty((x.q.shape[0], chunk_capacity(x, options), *shape))
+    return Result(x.v.new_empty(x.v.shape), final, states)

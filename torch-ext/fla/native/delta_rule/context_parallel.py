@@ -9,21 +9,38 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from ..hardware import describe
-from . import routes
-from .call import Call, Inputs, Options, Result, sequence_count, state_shape
-from .cp_context import CPContext
-from .torch_route import without_autocast
+from ..context import CPContext, check_context, gather_slots
+from ..runtime import hardware
+from ..runtime.autograd import differentiable, gradients
+from ..runtime.checks import Checks
+from ..runtime.eager import needs_grad, without_autocast
+from ..runtime.replay import run_kernels
+from ..runtime.routing import Call, Route, choose, takes_anything
+from . import derived, torch_route
+from .call import DeltaCall, Inputs, Options, Result, sequence_count, state_shape
+from .checks import check, check_qkv
+from .ops import CHUNKED, chunk_pipeline
+
+_KERNEL_STAGES = {stage: chunk_pipeline(stage) for stage in ("maps", "state_gradient")}
+_ROUTES = [
+    replace(route, unsupported=lambda _: "does not take a cp_context") if route.name == "upstream" else route
+    for route in CHUNKED.routes
+]
 
 
-def _sequence(call: Call, context: CPContext, index: int) -> tuple[Call, slice]:
+def _sequence(call: DeltaCall, context: CPContext, index: int) -> tuple[DeltaCall, slice]:
     """The call for one of this rank's sequences alone, and its tokens."""
     tokens = slice(*context.cu_seqlens_cpu[index : index + 2].tolist())
-    q, k, v, g, beta = (tensor[:, tokens] for tensor in call.x[:5])
-    return call._replace(x=Inputs(q, k, v, g, beta, call.x.A_log, call.x.dt_bias)), tokens
+    q, k, v, g, beta = (tensor[:, tokens] for tensor in call.inputs.by_token)
+    return replace(call, inputs=Inputs(q, k, v, g, beta, call.inputs.A_log, call.inputs.dt_bias)), tokens
+
+
+def _on_route(stage: str, call: DeltaCall, *tensors: Tensor) -> Any:
+    if call.route == "torch":
+        return getattr(derived, stage)(torch_route.forward, call, *tensors)
+    return run_kernels(_KERNEL_STAGES[stage], call, *tensors)
 
 
 def _joined(context: CPContext, slot: int) -> bool:
@@ -36,17 +53,6 @@ def _passes_through(context: CPContext, slot: int) -> bool:
     return context.tokens_before(slot + 1) > context.part_len
 
 
-def _gather(context: CPContext, mine: Tensor) -> dict[int, Tensor]:
-    """Every slot's entry, from each rank's tensor of one entry for each part."""
-    everyone = [torch.empty_like(mine) for _ in range(context.world_size)]
-    dist.all_gather(everyone, mine, group=context.group)
-    return {
-        slot: entry
-        for rank, entries in enumerate(everyone)
-        for slot, entry in zip(context.slots_of(rank), entries, strict=True)
-    }
-
-
 def _chain(steps: list[tuple[Tensor, Tensor]]) -> Tensor:
     """Applies each S → C + M S in turn, from 0."""
     state = steps[0][0]
@@ -56,27 +62,27 @@ def _chain(steps: list[tuple[Tensor, Tensor]]) -> Tensor:
     return state
 
 
-def _zeros(call: Call, *shape: int) -> Tensor:
-    return call.x.v.new_zeros(shape, dtype=torch.promote_types(call.x.v.dtype, torch.float32))
+def _zeros(call: DeltaCall, *shape: int) -> Tensor:
+    return call.inputs.v.new_zeros(shape, dtype=torch.promote_types(call.inputs.v.dtype, torch.float32))
 
 
-def _states(call: Call, known: dict[int, Tensor]) -> Tensor:
+def _states(call: DeltaCall, known: dict[int, Tensor]) -> Tensor:
     """A state for each sequence in the call's layout: zero, but for the K-first ones in `known`."""
-    states = _zeros(call, sequence_count(call.x), *state_shape(call.x, call.options))
+    states = _zeros(call, sequence_count(call.inputs), *state_shape(call.inputs, call.options))
     for index, state in known.items():
         states[index] = state.mT if call.options.state_v_first else state
     return states
 
 
-def _entering_states(route: str, call: Call, context: CPContext) -> tuple[Tensor, dict[int, Tensor]]:
+def _entering_states(call: DeltaCall, context: CPContext) -> tuple[Tensor, dict[int, Tensor]]:
     """This rank's initial states, and the M of every slot."""
-    K, (HV, V) = call.x.k.shape[3], call.x.v.shape[2:]
+    K, (HV, V) = call.inputs.k.shape[3], call.inputs.v.shape[2:]
     mine = _zeros(call, len(context.parts), HV, K, V + K)
     for entry, part in zip(mine, context.parts, strict=True):
         if _joined(context, part.slot + 1):
-            constant, matrix = routes.maps(route, _sequence(call, context, part.last)[0])
+            constant, matrix = _on_route("maps", _sequence(call, context, part.last)[0])
             entry[..., :V], entry[..., V:] = constant[0], matrix[0]
-    maps = _gather(context, mine)
+    maps = gather_slots(context, mine)
     entering = {}
     for part in context.parts:
         if _joined(context, part.slot):
@@ -87,14 +93,14 @@ def _entering_states(route: str, call: Call, context: CPContext) -> tuple[Tensor
     return _states(call, entering), {slot: entry[..., V:] for slot, entry in maps.items()}
 
 
-def _leaving_gradients(route: str, call: Call, context: CPContext, matrices: dict[int, Tensor], d_o: Tensor) -> Tensor:
+def _leaving_gradients(call: DeltaCall, context: CPContext, matrices: dict[int, Tensor], d_o: Tensor) -> Tensor:
     """The gradients of this rank's final states, from the outputs of later slots."""
-    mine = _zeros(call, len(context.parts), call.x.v.shape[2], call.x.k.shape[3], call.x.v.shape[3])
+    mine = _zeros(call, len(context.parts), call.inputs.v.shape[2], call.inputs.k.shape[3], call.inputs.v.shape[3])
     for entry, part in zip(mine, context.parts, strict=True):
         if _joined(context, part.slot):
             sequence, tokens = _sequence(call, context, part.first)
-            entry.copy_(routes.state_gradient(route, sequence, d_o[:, tokens])[0])
-    own = _gather(context, mine)
+            entry.copy_(_on_route("state_gradient", sequence, d_o[:, tokens])[0])
+    own = gather_slots(context, mine)
     leaving = {}
     for part in context.parts:
         if _joined(context, part.slot + 1):
@@ -105,33 +111,37 @@ def _leaving_gradients(route: str, call: Call, context: CPContext, matrices: dic
     return _states(call, leaving)
 
 
-class _ContextParallel(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, route: str, call: Call, context: CPContext, *_: Tensor | None) -> tuple[Tensor | None, ...]:
-        initial_state, matrices = _entering_states(route, call, context)
-        call = call._replace(x=call.x._replace(initial_state=initial_state))
-        ctx.save_for_backward(*call.x, *(matrices[slot] for slot in range(len(matrices))))
-        ctx.route, ctx.context, ctx.op, ctx.options = route, context, call.op, call.options
-        return tuple(routes.forward(route, call))
+def _across_ranks(local: Route, context: CPContext) -> Route:
+    """`local` on each rank, between the exchanges."""
 
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, d_o: Tensor, *_: None) -> tuple[Tensor | None, ...]:
-        saved, count = ctx.saved_tensors, len(Inputs._fields)
-        x, matrices = Inputs(*saved[:count]), dict(enumerate(saved[count:]))
-        call = Call(ctx.op, x, replace(ctx.options, output_final_state=True), describe(d_o.device))
-        d_final = _leaving_gradients(ctx.route, call, ctx.context, matrices, d_o)
-        return None, None, None, *routes.backward(ctx.route, call, d_o, d_final)._replace(initial_state=None)
+    def forward_saving(call: DeltaCall) -> tuple[Result, tuple[Tensor, ...]]:
+        initial_state, matrices = _entering_states(call, context)
+        call = replace(call, inputs=call.inputs._replace(initial_state=initial_state))
+        results = run_kernels(local.forward, call) if local.has_kernels else local.forward(call)
+        return results, (initial_state, *(matrices[slot] for slot in range(len(matrices))))
+
+    def backward(call: DeltaCall, d_o: Tensor, _: None, __: None, initial_state: Tensor, *matrices: Tensor) -> Inputs:
+        inputs, options = (
+            call.inputs._replace(initial_state=initial_state),
+            call.options._replace(output_final_state=True),
+        )
+        call = replace(call, inputs=inputs, options=options)
+        d_final = _leaving_gradients(call, context, dict(enumerate(matrices)), d_o)
+        return Inputs._make(gradients(local, call, (d_o, d_final, None)))._replace(initial_state=None)
+
+    return Route("context parallel", takes_anything, local.forward, backward, forward_saving)
 
 
-def forward(op: str, x: Inputs, options: Options, backend: str, context: CPContext) -> Result:
-    """`x.cu_seqlens` is the context's. Whatever can be refused is refused before the first collective."""
+def forward(x: Inputs, options: Options, context: CPContext) -> Result:
+    """Whatever can be refused is refused before the first collective."""
+    checks, wants_gradients = Checks(options.function), needs_grad(*x)
+    check_qkv(checks, x.q, x.k, x.v)
+    check_context(checks, context, "q", x.q.shape[1])
     if x.initial_state is not None:
-        raise ValueError(f"{op}: initial_state cannot be used with cp_context")
+        checks.fail("initial_state cannot be used with cp_context")
     if options.output_final_state:
-        raise ValueError(f"{op}: output_final_state=True cannot be used with cp_context")
-    tokens = context.part_len * len(context.parts)
-    if x.q.shape[1] != tokens:
-        raise ValueError(f"{op}: with this cp_context, q must hold this rank's {tokens} tokens, got {x.q.shape[1]}")
-    call = Call(op, x, options, describe(x.q.device), context_parallel=True)
-    return Result(*_ContextParallel.apply(routes.pick(call, backend), call, context, *x))
+        checks.fail("output_final_state=True cannot be used with cp_context")
+    x, options = check(x._replace(cu_seqlens=context.cu_seqlens), options, wants_gradients)
+    call = Call(x, options, hardware.describe(x.q.device), wants_gradients)
+    local = choose(_ROUTES, call)
+    return Result(*differentiable(_across_ranks(local, context), replace(call, route=local.name)))

@@ -1,180 +1,15 @@
-"""The recurrence token by token, with the state in registers. It is bound by one read and one write of the state."""
+"""Tiles and the launch for the decode kernel."""
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
-from ..hardware import Hardware
-from ..overlap import follow_previous_kernel, launch_options, overlaps
-from ..relaunch import Relaunch
-from .activations import log_gate, write_strength
-from .bounds import bounds_are_valid
-from .call import Call, Inputs, Pool, sequence_count, state_shape
+from ..runtime.arithmetic import cdiv, next_power_of_2
+from ..runtime.hardware import Hardware
+from ..runtime.launch import dependent_launch, launch
+from .call import DeltaCall, Inputs, Variant, sequence_count, state_shape
+from .decode_kernel import decode_kernel
 
-
-@triton.jit
-def _channels(tensor, strides, batch, t, head, channels, mask):
-    """Some channels of one token's head."""
-    start = batch * strides[0] + t * strides[1] + head * strides[2]
-    return tl.load(tensor + start + channels.to(tl.int64) * strides[3], mask, other=0)
-
-
-@triton.jit
-def _scalar(tensor, strides, batch, t, head, mask):
-    """One token's value for a head. `strides` are 16 times the real ones: see `_strides`."""
-    return tl.load(tensor + ((batch * strides[0] + t * strides[1] + head * strides[2]) >> 4), mask, other=0)
-
-
-@triton.jit
-def _token(tensors, strides, at, t, wanted, KDA: tl.constexpr):
-    """q, k, v, g and beta as they are stored. A cast here would make each load wait for the one before it."""
-    batch, qk_head, head, o_k, m_k, o_v, m_v = at
-    q = _channels(tensors[0], strides[0], batch, t, qk_head, o_k, m_k & wanted)
-    k = _channels(tensors[1], strides[1], batch, t, qk_head, o_k, m_k & wanted)
-    v = _channels(tensors[2], strides[2], batch, t, head, o_v, m_v & wanted)
-    if KDA:
-        g = _channels(tensors[3], strides[3], batch, t, head, o_k, m_k & wanted)
-    else:
-        g = _scalar(tensors[3], strides[3], batch, t, head, wanted)
-    return q, k, v, g, _scalar(tensors[4], strides[4], batch, t, head, wanted)
-
-
-@triton.jit
-def _tile(states, strides, row, head, o_k, o_v):
-    """Pointers to a [BK, BV] tile of one state, whichever way round it is stored."""
-    offsets = o_k.to(tl.int64)[:, None] * strides[2] + o_v.to(tl.int64)[None, :] * strides[3]
-    return states + row * strides[0] + head * strides[1] + offsets
-
-
-@triton.jit(do_not_specialize=["T", "sequences", "rows"])
-def decode_kernel(
-    q,
-    k,
-    v,
-    g,
-    beta,
-    A_log,
-    dt_bias,
-    source,
-    cu_seqlens,
-    state_indices,
-    token_state_indices,
-    target,
-    o,
-    q_strides,
-    k_strides,
-    v_strides,
-    g_strides,
-    beta_strides,
-    source_strides,
-    target_strides,
-    T,
-    sequences,
-    rows,
-    scale,
-    lower_bound,
-    H: tl.constexpr,
-    HV: tl.constexpr,
-    K: tl.constexpr,
-    V: tl.constexpr,
-    BK: tl.constexpr,
-    BV: tl.constexpr,
-    KDA: tl.constexpr,
-    L2NORM: tl.constexpr,
-    GATE_ACTIVATION: tl.constexpr,
-    BETA_SIGMOID: tl.constexpr,
-    IN_PLACE: tl.constexpr,
-    ONE_TOKEN: tl.constexpr,
-    OVERLAP: tl.constexpr,
-):
-    """One program takes BV value channels of one head through one sequence's tokens.
-
-    The state comes from a row of `source` (or is zero) and goes to the same row of `target` (or nowhere), or after
-    every token to the row that `token_state_indices` names. The two may be one tensor of `rows` rows: a program
-    reads its tile before it writes, and no other program touches that tile. `o` is contiguous [B, T, HV, V].
-    If `cu_seqlens` is not valid, every result is NaN, and a pool stays as it is.
-    """
-    blocks: tl.constexpr = (V + BV - 1) // BV
-    program = tl.program_id(0)
-    head = (program // blocks % HV).to(tl.int64)
-    sequence = (program // (blocks * HV)).to(tl.int64)
-    o_k, o_v = tl.arange(0, BK), program % blocks * BV + tl.arange(0, BV)
-    m_k, m_v = o_k < K, o_v < V
-    m_state = m_k[:, None] & m_v[None, :]
-
-    follow_previous_kernel(OVERLAP)
-    row, live = sequence, True
-    if state_indices is not None:
-        row = tl.load(state_indices + sequence).to(tl.int64)
-        live = (row >= 0) & (row < rows)
-        m_state &= live
-    if source is None:  # zeros from a load that is masked off: `tl.zeros` would give each thread one long column
-        p_state = _tile(o.to(tl.pointer_type(tl.float32)), source_strides, row, head, o_k, o_v)
-        b_state = tl.load(p_state, m_state & (rows < 0), other=0)
-    else:
-        p_state = _tile(source, source_strides, row, head, o_k, o_v)
-        b_state = tl.load(p_state, m_state, other=0).to(tl.float32)
-
-    if cu_seqlens is None:
-        batch, start, length = sequence, tl.zeros([], tl.int64), T
-    else:
-        batch, start = 0, tl.load(cu_seqlens + sequence).to(tl.int64)
-        length = tl.load(cu_seqlens + sequence + 1) - start
-        if not bounds_are_valid(cu_seqlens, sequences, T, 128):
-            for token in range(sequence, T, sequences):
-                tl.store(o + (token * HV + head) * V + o_v, float("nan"), m_v)
-            if not IN_PLACE and target is not None:
-                tl.store(_tile(target, target_strides, row, head, o_k, o_v), float("nan"), m_state)
-            return
-        if state_indices is not None:
-            m_state &= length > 0  # an empty sequence that pads a batch may name a row that is in use
-    tensors, strides = (q, k, v, g, beta), (q_strides, k_strides, v_strides, g_strides, beta_strides)
-    at = batch, head // (HV // H), head, o_k, m_k, o_v, m_v
-    ahead = _token(tensors, strides, at, start, True if ONE_TOKEN else length > 0, KDA)
-    rate, bias = 1.0, 0.0
-    if A_log is not None:
-        rate = tl.exp(tl.load(A_log + head).to(tl.float32))
-    if dt_bias is not None:
-        if KDA:
-            bias = tl.load(dt_bias + head * K + o_k, m_k, other=0).to(tl.float32)
-        else:
-            bias = tl.load(dt_bias + head).to(tl.float32)
-    tl.debug_barrier()  # or ptxas starts the state's loads only once q has arrived
-
-    for step in range(1 if ONE_TOKEN else length):
-        t, b_beta = start + step, write_strength(ahead[4].to(tl.float32), BETA_SIGMOID)
-        b_q, b_k, b_v, b_g = (
-            ahead[0].to(tl.float32),
-            ahead[1].to(tl.float32),
-            ahead[2].to(tl.float32),
-            ahead[3].to(tl.float32),
-        )
-        if not ONE_TOKEN:
-            ahead = _token(tensors, strides, at, t + 1, step + 1 < length, KDA)
-        if GATE_ACTIVATION:
-            b_g = log_gate(b_g, rate, bias, lower_bound)
-        if L2NORM:
-            b_q *= tl.rsqrt(tl.sum(b_q * b_q) + 1e-6)
-            b_k *= tl.rsqrt(tl.sum(b_k * b_k) + 1e-6)
-
-        b_state *= tl.exp(b_g)[:, None] if KDA else tl.exp(b_g)
-        b_u = b_beta * (b_v - tl.sum(b_state * b_k[:, None], 0))
-        b_state += b_k[:, None] * b_u[None, :]
-        b_o = tl.sum(b_state * b_q[:, None], 0) * scale
-
-        token = batch * T + t
-        tl.store(o + (token * HV + head) * V + o_v, tl.where(live, b_o, 0), m_v)
-        if token_state_indices is not None:
-            token_row = tl.load(token_state_indices + token).to(tl.int64)
-            m_row = m_state & (token_row >= 0) & (token_row < rows)
-            tl.store(_tile(target, target_strides, token_row, head, o_k, o_v), b_state, m_row)
-
-    if target is not None and token_state_indices is None:
-        tl.store(_tile(target, target_strides, row, head, o_k, o_v), b_state, m_state)
-
-
-SOME_STATES, MANY_STATES = 256, 1024  # the thresholds at which another batch size compiles anew
+SOME_STATES, MANY_STATES = 256, 1024  # At these thresholds, another batch size compiles anew.
 
 
 def _loads_vectors(source: tuple[int, ...], V: int) -> bool:
@@ -183,7 +18,7 @@ def _loads_vectors(source: tuple[int, ...], V: int) -> bool:
 
 
 def tiling(
-    hardware: Hardware, states: int, K: int, V: int, v_first: bool, vectors: bool, one_token: bool
+    card: Hardware, states: int, K: int, V: int, v_first: bool, vectors: bool, one_token: bool
 ) -> dict[str, int]:
     """How the states of all sequences and heads are cut into programs.
 
@@ -199,10 +34,10 @@ def tiling(
         columns, warps = 8 if v_first else 32, 1
     if not (v_first or vectors):  # a thread then gets one column, and a long one spills
         columns = min(columns, 8 * warps)
-    BK, BV = triton.next_power_of_2(K), triton.next_power_of_2(V)
-    if hardware.kind != "interpreter":
+    BK, BV = next_power_of_2(K), next_power_of_2(V)
+    if card.kind != "interpreter":
         BV = min(BV, max(columns * 128 // BK, 4))
-    if hardware.capability >= 120:
+    if card.capability >= 120:
         warps *= 2  # or it spills
     return {"BK": BK, "BV": BV, "num_warps": warps}
 
@@ -220,61 +55,61 @@ def _dense(tensor: Tensor | None) -> Tensor | None:
     return tensor if tensor is None else tensor.contiguous()
 
 
-class Decoder:
-    """Runs every call that has the shapes, strides, dtypes and options of the one it was made for."""
+def _decode(call: DeltaCall, o: Tensor, target: Tensor | None, in_place: bool) -> None:
+    x, options = call.inputs, call.options
+    (_, T, H, K), (_, _, HV, V), N = x.q.shape, x.v.shape, sequence_count(x)
+    H, HV, K, V, v_first = int(H), int(HV), int(K), int(V), options.state_v_first
+    dense = _k_first((HV * K * V, K * V, state_shape(x, options)[2], 1), v_first)
+    source = dense if x.initial_state is None else _k_first(x.initial_state.stride(), v_first)
+    one_token = x.cu_seqlens is None and T == 1
+    tiles = tiling(call.hardware, N * HV, K, V, v_first, _loads_vectors(source, V), one_token)
+    launch(
+        decode_kernel,
+        x.q.device,
+        (N * (HV * cdiv(V, tiles["BV"])),),
+        *x.by_token,
+        _dense(x.A_log),
+        _dense(x.dt_bias),
+        x.initial_state,
+        *map(_dense, (x.cu_seqlens, x.state_indices, x.token_state_indices)),
+        target,
+        o,
+        *map(_strides, x.by_token),
+        source,
+        source if in_place else dense,
+        T,
+        N,
+        N if x.initial_state is None else x.initial_state.shape[0],
+        options.scale,
+        options.lower_bound,
+        H=H,
+        HV=HV,
+        K=K,
+        V=V,
+        PER_CHANNEL=options.variant is Variant.KDA,
+        L2NORM=options.l2norm,
+        GATE_ACTIVATION=options.gate_activation,
+        BETA_SIGMOID=options.beta_limit,
+        IN_PLACE=in_place,
+        ONE_TOKEN=one_token,
+        **tiles,
+        **dependent_launch(call.hardware),
+    )
 
-    def __init__(self, call: Call, pool: Pool | None = None) -> None:
-        x, options = call.x, call.options
-        (_, T, H, K), (HV, V), N = x.q.shape, x.v.shape[2:], sequence_count(x)
-        v_first, shape = options.state_v_first, state_shape(x, options)
-        self.activation = options.gate_activation
-        self.device, self.dtype, self.output_shape = x.v.device, x.v.dtype, tuple(x.v.shape)
-        self.final_shape = (N, *shape) if options.output_final_state else None
-        # No program writes the tokens that lie outside all sequences.
-        self.allocate = torch.empty if x.cu_seqlens is None else torch.zeros
 
-        dense = _k_first((HV * K * V, K * V, shape[2], 1), v_first)
-        source = dense if x.initial_state is None else _k_first(x.initial_state.stride(), v_first)
-        target = dense if pool is None else source
-        kda, one_token = x.g.ndim == 4, T == 1 and x.cu_seqlens is None
-        tiles = tiling(call.hardware, N * HV, K, V, v_first, _loads_vectors(source, V), one_token)
-        self.launch = Relaunch(
-            decode_kernel,
-            x.q.device,
-            N * HV * triton.cdiv(V, tiles["BV"]),
-            *map(_strides, x[:5]),
-            source,
-            target,
-            T,
-            N,
-            N if x.initial_state is None else x.initial_state.shape[0],
-            options.scale,
-            options.lower_bound,
-            H=H,
-            HV=HV,
-            K=K,
-            V=V,
-            KDA=kda,
-            L2NORM=options.l2norm,
-            GATE_ACTIVATION=options.gate_activation,
-            BETA_SIGMOID=options.beta_sigmoid,
-            IN_PLACE=pool is not None,
-            ONE_TOKEN=one_token,
-            OVERLAP=overlaps(call.hardware),
-            **tiles,
-            **launch_options(overlaps(call.hardware)),
-        )
+def _new_output(x: Inputs) -> Tensor:
+    """No program writes the tokens that lie outside all sequences."""
+    return x.v.new_empty(x.v.shape) if x.cu_seqlens is None else x.v.new_zeros(x.v.shape)
 
-    def __call__(self, x: Inputs, pool: Pool | None = None) -> tuple[Tensor, Tensor | None]:
-        q, k, v, g, beta, A_log, dt_bias, state, cu_seqlens = x
-        A_log, dt_bias = (_dense(A_log), _dense(dt_bias)) if self.activation else (None, None)
-        o = self.allocate(self.output_shape, dtype=self.dtype, device=self.device)
-        final = indices = token_indices = None
-        if pool is not None:
-            indices, token_indices = _dense(pool.state_indices), _dense(pool.token_state_indices)
-            torch.autograd.graph.increment_version(state)  # type: ignore[arg-type]
-        elif self.final_shape:
-            final = torch.empty(self.final_shape, dtype=torch.float32, device=self.device)
-        target = final if pool is None else state
-        self.launch((q, k, v, g, beta, A_log, dt_bias, state, _dense(cu_seqlens), indices, token_indices, target, o))
-        return o, final
+
+def recurrent(call: DeltaCall) -> tuple[Tensor, Tensor | None, None]:
+    x, final = call.inputs, None
+    if call.options.output_final_state:
+        final = x.v.new_empty((sequence_count(x), *state_shape(x, call.options)), dtype=torch.float32)
+    _decode(call, o := _new_output(x), final, in_place=False)
+    return o, final, None
+
+
+def update(call: DeltaCall) -> tuple[Tensor]:
+    _decode(call, o := _new_output(call.inputs), call.inputs.initial_state, in_place=True)
+    return (o,)

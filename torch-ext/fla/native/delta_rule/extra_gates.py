@@ -1,55 +1,52 @@
 """`fused_recurrent_gated_delta_rule`'s optional arguments, restated as plain GDN or KDA."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
-from . import dispatch
-from .call import Inputs
-from .checks import FLOATS, Keywords, check_qkv, checked, expect_shape, expect_tensor
+from ..runtime.checks import FLOATS, Checks
+from .call import Inputs, Options, Variant
+from .checks import check, check_qkv
 from .torch_route import log_gate
 
+Recurrent = Callable[[Inputs, Options], tuple[Tensor, Tensor | None]]
 
-def recurrent(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    gates: tuple[Tensor | None, Tensor | None, Tensor | None],
-    beta: Tensor | None,
-    rest: tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None],
-    given: Keywords,
+
+def restated(
+    recurrent: Recurrent, given: Inputs, gk: Tensor | None, gv: Tensor | None, options: Options
 ) -> tuple[Tensor, Tensor | None]:
-    """`gates` are g, gk and gv; `rest` are the last four of `Inputs`."""
-    op, (g, gk, gv) = given.op, gates
-    check_qkv(op, q, k, v)
+    """In `given`, g and beta may be None, and beta may have a value for each value channel."""
+    checks, (q, k, v, g, beta), rest = Checks(options.function), given[:5], given[5:]
+    check_qkv(checks, q, k, v)
     (B, T, HV, V), K = v.shape, k.shape[3]
     if g is None:
-        if given.use_gate_in_kernel:
-            raise ValueError(f"{op}: use_gate_in_kernel=True needs g")
+        if options.gate_activation:
+            checks.fail("use_gate_in_kernel=True needs g")
         g = v.new_zeros(B, T, HV)
-    beta = v.new_ones(B, T, HV) if beta is None else expect_tensor(op, "beta", beta, FLOATS, q)
+    beta = v.new_ones(B, T, HV) if beta is None else checks.tensor("beta", beta, FLOATS)
     if gk is None and gv is None and beta.ndim != 4:
-        return dispatch.recurrent(Inputs(q, k, v, g, beta, *rest), given)
+        return recurrent(Inputs(q, k, v, g, beta, *rest), options)
 
     if beta.ndim == 4:
-        expect_shape(op, "beta", beta, "B, T, HV, V", v.shape)
-    x, options = checked(Inputs(q, k, v, g, beta[..., 0] if beta.ndim == 4 else beta, *rest), given)
+        checks.shape("beta", beta, v.shape, "B, T, HV, V")
+    x, options = check(Inputs(q, k, v, g, beta[..., 0] if beta.ndim == 4 else beta, *rest), options, needs_grad=False)
     g, state = log_gate(x, options), x.initial_state
     if gk is not None:
-        expect_shape(op, "gk", expect_tensor(op, "gk", gk, FLOATS, q), "B, T, HV, K", (B, T, HV, K))
-        g = g[..., None] + gk
-    given = given._replace(kda=gk is not None, use_gate_in_kernel=False)
+        g = g[..., None] + checks.tensor("gk", gk, FLOATS, (B, T, HV, K), "B, T, HV, K")
+    options = options._replace(variant=Variant.GDN if gk is None else Variant.KDA, gate_activation=False)
     if gv is None and beta.ndim != 4:
-        return dispatch.recurrent(Inputs(q, k, v, g, beta, None, None, state, x.cu_seqlens), given)
+        return recurrent(Inputs(q, k, v, g, beta, initial_state=state, cu_seqlens=x.cu_seqlens), options)
 
     # Value channels never mix, so each can be a head of its own, with V = 1.
     g = g.repeat_interleave(V, 2)
     if gv is not None:
-        expect_shape(op, "gv", expect_tensor(op, "gv", gv, FLOATS, q), "B, T, HV, V", v.shape)
+        checks.tensor("gv", gv, FLOATS, v.shape, "B, T, HV, V")
         g = g + (gv.flatten(2) if gk is None else gv.flatten(2)[..., None])
     beta = beta.flatten(2) if beta.ndim == 4 else beta.repeat_interleave(V, 2)
     if state is not None:
         state = (state if options.state_v_first else state.mT).flatten(1, 2)[:, :, None]
-    channels = Inputs(q, k, v.flatten(2)[..., None], g, beta, None, None, state, x.cu_seqlens)
-    o, final = dispatch.recurrent(channels, given._replace(state_v_first=True))
+    channels = Inputs(q, k, v.flatten(2)[..., None], g, beta, initial_state=state, cu_seqlens=x.cu_seqlens)
+    o, final = recurrent(channels, options._replace(state_v_first=True))
     if final is not None:
         final = final[:, :, 0].unflatten(1, (HV, V))
         final = final if options.state_v_first else final.mT.contiguous()

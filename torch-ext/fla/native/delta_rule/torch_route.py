@@ -7,27 +7,17 @@ With D[i, j] the decay after token j up to token i, and E[i] the decay from the 
     S ← E[last] S + (D[last] K)ᵀ U
 """
 
-import contextlib
 from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .call import Call, Inputs, Options, Result, chunk_capacity, sequence_count
-from .checks import check_boundaries
+from ..runtime.checks import Checks
+from ..runtime.eager import without_autocast
+from .call import DeltaCall, Inputs, Options, Result, Variant, chunk_capacity, sequence_count
 
 KDA_STEP = 16  # D has a value for each key channel, so its size makes longer chunks slower
-
-
-def unsupported(call: Call) -> str | None:
-    return None
-
-
-def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    if torch.amp.is_autocast_available(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return contextlib.nullcontext()
 
 
 def log_gate(x: Inputs, options: Options) -> Tensor:
@@ -36,7 +26,9 @@ def log_gate(x: Inputs, options: Options) -> Tensor:
         return g
     if x.dt_bias is not None:
         g = g + x.dt_bias.to(g.dtype).view(g.shape[2:])
-    rate = 1 if x.A_log is None else x.A_log.to(g.dtype).exp().view((-1, 1) if g.ndim == 4 else (-1,))
+    rate = (
+        1 if x.A_log is None else x.A_log.to(g.dtype).exp().view((-1, 1) if options.variant is Variant.KDA else (-1,))
+    )
     return -rate * F.softplus(g) if options.lower_bound is None else options.lower_bound * torch.sigmoid(rate * g)
 
 
@@ -66,14 +58,16 @@ def _batch(x: Inputs, options: Options) -> tuple[Tensor, Tensor, Tensor]:
     if options.l2norm:
         q, k = (tensor * torch.rsqrt(tensor.square().sum(-1, keepdim=True) + 1e-6) for tensor in (q, k))
     if options.beta_sigmoid:
-        beta = options.beta_sigmoid * beta.sigmoid()
+        beta = options.beta_limit * beta.sigmoid()
     if x.initial_state is None:
         state = v.new_zeros(B, HV, K, V)
     else:
         state = (x.initial_state.mT if options.state_v_first else x.initial_state).to(g.dtype).contiguous()
 
-    step = KDA_STEP if g.ndim == 4 else options.chunk_size
-    tensors = q * options.scale, k, v, g if g.ndim == 4 else g[..., None], beta[..., None]
+    is_kda = options.variant is Variant.KDA
+    step = KDA_STEP if is_kda else options.chunk_size
+    assert options.scale is not None
+    tensors = q * options.scale, k, v, g if is_kda else g[..., None], beta[..., None]
     chunks = [tensor.unflatten(2, (H, -1)).permute(0, 2, 3, 1, 4).split(step, 3) for tensor in tensors]
     state = state.unflatten(1, (H, HV // H))
     outputs, states = [], [x.k.new_empty(B, 0, HV, K, V)]
@@ -87,7 +81,7 @@ def _batch(x: Inputs, options: Options) -> tuple[Tensor, Tensor, Tensor]:
 
 def _one_by_one(x: Inputs, options: Options, lengths: list[int], axis: int) -> tuple[Tensor, Tensor, Tensor]:
     """Sequences that lie one after another along `axis`."""
-    pieces = zip(*(tensor.split(lengths, axis) for tensor in x[:5]), strict=True)
+    pieces = zip(*(tensor.split(lengths, axis) for tensor in x.by_token), strict=True)
     starts = [None] * len(lengths) if x.initial_state is None else x.initial_state.split(1)
     results = [
         _batch(Inputs(q, k, v, g.contiguous(), beta, x.A_log, x.dt_bias, start), options)
@@ -97,29 +91,29 @@ def _one_by_one(x: Inputs, options: Options, lengths: list[int], axis: int) -> t
     return torch.cat(outputs, axis), torch.cat(finals), torch.cat(states, axis)
 
 
-def covered(call: Call) -> tuple[Inputs, list[int]]:
+def covered(call: DeltaCall) -> tuple[Inputs, list[int]]:
     """The tokens that a packed call's sequences cover, and its boundaries, read on the host."""
-    x = call.x
+    x = call.inputs
     assert x.cu_seqlens is not None
     bounds = x.cu_seqlens.tolist()
-    check_boundaries(call.op, "cu_seqlens", bounds, x.q.shape[1])
-    q, k, v, g, beta = (tensor[:, bounds[0] : bounds[-1]] for tensor in x[:5])
+    Checks(call.options.function).bounds(bounds, x.q.shape[1])
+    q, k, v, g, beta = (tensor[:, bounds[0] : bounds[-1]] for tensor in x.by_token)
     return Inputs(q, k, v, g, beta, x.A_log, x.dt_bias, x.initial_state, x.cu_seqlens - bounds[0]), bounds
 
 
-def padded(call: Call, result: Result, bounds: list[int]) -> Result:
+def padded(call: DeltaCall, result: Result, bounds: list[int]) -> Result:
     """The result of a `covered` call at full size: other tokens get zeros, and so do spare chunks."""
     o, final, states = result
-    before, after = bounds[0], call.x.q.shape[1] - bounds[-1]
+    before, after = bounds[0], call.inputs.q.shape[1] - bounds[-1]
     if before or after:
         o = F.pad(o, (0, 0, 0, 0, before, after))
     if states is not None:
-        states = F.pad(states, (0, 0, 0, 0, 0, 0, 0, chunk_capacity(call.x, call.options) - states.shape[1]))
+        states = F.pad(states, (0, 0, 0, 0, 0, 0, 0, chunk_capacity(call.inputs, call.options) - states.shape[1]))
     return Result(o, final, states)
 
 
-def forward(call: Call) -> Result:
-    x, options, bounds = call.x, call.options, None
+def forward(call: DeltaCall) -> Result:
+    x, options, bounds = call.inputs, call.options, None
     with without_autocast(x.q.device):
         if x.cu_seqlens is not None:
             x, bounds = covered(call)

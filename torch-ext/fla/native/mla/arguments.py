@@ -1,6 +1,5 @@
 """What the host hands to every MLA kernel."""
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 # These vary from call to call, so they stay outside `Buffers`: Triton specialises on every integer in a tuple.
@@ -46,8 +45,7 @@ class Buffers(NamedTuple):
     results: Any
 
 
-@dataclass(frozen=True)
-class Static:
+class Static(NamedTuple):
     """All that a kernel is compiled for."""
 
     group: int
@@ -60,4 +58,4 @@ class Static:
     rows: int
     keys: int
     stages: int
-    overlap: bool  # NVIDIA from Hopper on: see `native/overlap.py`
+    overlap: bool  # NVIDIA from Hopper on: see `device/dependent_launch.py`

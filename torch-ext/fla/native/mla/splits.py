@@ -5,13 +5,14 @@ they find each other's cache tiles in L2, and one such round of a sequence over 
 `schedule.py` deals the tasks out to the programs, on the device.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
+
+from ..runtime.arithmetic import cdiv
 
 MAX_SPLITS = 256
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     programs: int  # for each lane and KV head
     lanes: int
     splits: int  # the pieces of every task, or 0 where the device decides
@@ -19,30 +20,23 @@ class Plan:
     most_pieces: int  # of one task
 
 
-def check_splits(num_kv_splits: object) -> None:
-    if num_kv_splits is not None and (type(num_kv_splits) is not int or not 1 <= num_kv_splits <= MAX_SPLITS):
-        raise ValueError(
-            f"mla_decode_fwd: num_kv_splits must be None or an integer from 1 to {MAX_SPLITS}, got {num_kv_splits!r}"
-        )
-
-
 def mean_rows(tokens: int, sequences: int, group: int) -> int:
     """The rows that an average sequence has for each KV head."""
-    return -(-tokens // sequences) * group
+    return cdiv(tokens, sequences) * group
 
 
 def plan(
     num_kv_splits: int | None, *, tokens: int, sequences: int, group: int, kv_heads: int, block_rows: int, resident: int
 ) -> Plan:
     """`resident` is the number of programs that the device runs at once."""
-    lanes = min(-(-mean_rows(tokens, sequences, group) // block_rows), max(1, resident // kv_heads))
+    lanes = min(cdiv(mean_rows(tokens, sequences, group), block_rows), max(1, resident // kv_heads))
     if num_kv_splits is not None:
         # However the tokens are shared among the sequences, each leaves at most one round partly filled.
         tasks = min(sequences, tokens) + (tokens * group - 1) // (lanes * block_rows)
         programs = tasks * num_kv_splits
         return Plan(programs, lanes, num_kv_splits, programs if num_kv_splits > 1 else 0, num_kv_splits)
     programs = max(1, resident // (lanes * kv_heads))
-    # A few idle processors cost no bandwidth, and with a multiple of the batch, equal lengths are cut at their ends.
+    # A few idle SMs cost no bandwidth, and with a multiple of the batch, equal lengths are cut at their ends.
     if programs % sequences <= programs // 10:
         programs -= programs % sequences
     # Only a program's first and last pieces can be parts of a task.

@@ -1,30 +1,9 @@
-"""`rms_norm_gated`: its checks and routes."""
+"""The public gated norm."""
 
-import operator
-
-import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from ..portable import runs_triton
-from ..tensors import check_floating, widened
-from . import ops
-
-MOST_CHANNELS = 8192  # a row has to fit in registers
-_ACTIVATIONS = {"silu": "silu", "swish": "silu", "sigmoid": "sigmoid"}
-
-
-def _torch_path(x: Tensor, g: Tensor, weight: Tensor, bias: Tensor | None, activation: str, eps: float) -> Tensor:
-    wide = widened(x)
-    y = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight
-    if bias is not None:
-        y = y + bias
-    gate = F.silu(widened(g)) if activation == "silu" else torch.sigmoid(widened(g))
-    return (y * gate).to(x.dtype).contiguous()
-
-
-def too_wide(channels: int) -> str | None:
-    return None if channels <= MOST_CHANNELS else f"needs at most {MOST_CHANNELS} channels, got {channels}"
+from .call import Inputs, Options
+from .ops import NORM
 
 
 def rms_norm_gated(
@@ -49,24 +28,4 @@ def rms_norm_gated(
     Returns:
         A contiguous tensor of x's shape and dtype.
     """
-    op = "rms_norm_gated"
-    check_floating(op, x=x, g=g, weight=weight, bias=bias)
-    shape = x.shape
-    if x.ndim == 0 or shape[-1] == 0:
-        raise ValueError(f"{op}: x must be [..., channels] with at least one channel, got {list(shape)}")
-    channels = operator.index(shape[-1])
-    if g.shape != shape:
-        raise ValueError(f"{op}: g must be {list(shape)} like x, got {list(g.shape)}")
-    for name, vector in ("weight", weight), ("bias", bias):
-        if vector is not None and vector.shape != (channels,):
-            raise ValueError(f"{op}: {name} must be [{channels}], got {list(vector.shape)}")
-    if activation not in _ACTIVATIONS:
-        raise ValueError(f"{op}: activation must be 'silu', 'swish' or 'sigmoid', got {activation!r}")
-    if not isinstance(eps, (float, int)) or not eps >= 0:
-        raise ValueError(f"{op}: eps must be a number of at least 0, got {eps!r}")
-    rest = weight, bias, _ACTIVATIONS[activation], float(eps)
-    if not runs_triton(op, backend, x.device, x.dtype, too_wide(channels)):
-        return _torch_path(x, g, *rest)
-    if x.ndim == 2:
-        return ops.normalise(x, g, *rest)
-    return ops.normalise(x.reshape(-1, channels), g.reshape(-1, channels), *rest).view(shape)
+    return NORM(Inputs(x, g, weight, bias), Options(activation, eps, backend))[0]  # type: ignore[no-any-return]

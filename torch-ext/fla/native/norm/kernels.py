@@ -1,19 +1,14 @@
-"""Triton kernels of the gated RMS norm, and their launchers.
+"""Triton kernels of the gated RMS norm.
 
     n = x / sqrt(mean(x²) + eps)        y = (n · weight + bias) · activation(g)
 
 x, g, y and their gradients: [N, D], channels contiguous. weight, bias: [D].
 """
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from ..activations import activate
-from ..hardware import Hardware
-from ..launch import launch
-from ..tensors import dense
+from ..device.activations import activate
 
 
 @triton.jit
@@ -107,52 +102,3 @@ def norm_backward_kernel(
     tl.store(p_partials, tl.sum(b_dweight, 0, keep_dims=True), o_d < D)
     if bias is not None:
         tl.store(p_partials + D, tl.sum(b_dbias, 0, keep_dims=True), o_d < D)
-
-
-FORWARD_TILE = 2048  # elements
-BACKWARD_TILE = 1024
-BACKWARD_PROGRAMS = 8  # for each processor
-
-
-def _plan(x: Tensor, tile: int, activation: str) -> tuple[int, dict[str, object]]:
-    """The number of tiles, and the kernel's constants."""
-    rows, channels = x.shape
-    block = 1 << (channels - 1).bit_length()
-    tile_rows = max(1, tile // block)
-    warps = 4 if block <= 2048 else 8
-    constants = {"D": channels, "ACTIVATION": activation, "BN": tile_rows, "BD": block}
-    return -(-rows // tile_rows), {**constants, "num_warps": warps}
-
-
-def _dense_rows(x: Tensor) -> Tensor:
-    return x if x.stride(1) == 1 else x.contiguous()
-
-
-def forward(x: Tensor, g: Tensor, weight: Tensor, bias: Tensor | None, activation: str, eps: float) -> Tensor:
-    x, g, y = _dense_rows(x), _dense_rows(g), x.new_empty(x.shape)
-    tiles, constants = _plan(x, FORWARD_TILE, activation)
-    sizes = x.stride(0), g.stride(0), x.shape[0]
-    launch(norm_forward_kernel, x.device, (tiles,), x, g, *dense(weight, bias), y, *sizes, eps, **constants)
-    return y
-
-
-def backward(
-    hardware: Hardware,
-    dy: Tensor,
-    x: Tensor,
-    g: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    activation: str,
-    eps: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """dx, dg, and the gradients of the weight and any bias as [1 or 2, D]."""
-    x, g, dy = _dense_rows(x), _dense_rows(g), _dense_rows(dy)
-    dx, dg = x.new_empty(x.shape), g.new_empty(g.shape)
-    tiles, constants = _plan(x, BACKWARD_TILE, activation)
-    programs = min(tiles, BACKWARD_PROGRAMS * hardware.processors)
-    partials = x.new_empty(programs, 1 if bias is None else 2, x.shape[1], dtype=torch.float32)
-    tensors = x, g, *dense(weight, bias), dy, dx, dg, partials
-    sizes = x.stride(0), g.stride(0), dy.stride(0), x.shape[0]
-    launch(norm_backward_kernel, x.device, (programs,), *tensors, *sizes, eps, **constants)
-    return dx, dg, partials.sum(0)

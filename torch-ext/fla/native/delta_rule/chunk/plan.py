@@ -1,56 +1,41 @@
-"""Tile sizes and the time split, computed from a call's shape. Nothing here depends on a tensor's values."""
+"""How a call is cut into chunks and segments, from its shape. Nothing here depends on a tensor's values."""
 
-import functools
-from dataclasses import dataclass
-from typing import NamedTuple
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
 
-from ...hardware import Hardware
-from ..call import Inputs, Options
+from ...runtime import replay
+from ...runtime.arithmetic import cdiv, next_power_of_2
+from ...runtime.hardware import Hardware
+from ..call import DeltaCall, Variant
 
-CHUNK = 64
-_FEWEST_SEGMENTS = 6  # summarising a segment costs more than scanning it, so a coarser split gains nothing
-_SHORTEST_SEGMENT = 8  # chunks; below this the extra launches cost more than they save
-
-
-def cdiv(a: int, b: int) -> int:
-    return -(-a // b)
+CHUNK = 64  # tokens
+_FEWEST_SEGMENTS = 6  # Summarising a segment costs more than scanning it, so a coarser split gains nothing.
 
 
-@dataclass(frozen=True)
-class Heads:
+class Heads(NamedTuple):
     """The sizes that every kernel is compiled for."""
 
-    H: int
-    HV: int
-    K: int
-    V: int
-    BK: int  # K, padded to a tile
-    VP: int  # V, padded to a multiple of 64
-    per_channel: bool  # KDA
+    H: int  # qk heads
+    HV: int  # value heads
+    key_size: int
+    value_size: int
+    padded_key_size: int  # A power of two, and at least 64.
+    padded_value_size: int  # A multiple of 64.
+    per_channel: bool  # The variant has a gate for each key channel.
+    decay_size: int  # The floats that a record has for its chunk's decay: one for each channel, or one and padding.
 
 
-@dataclass(frozen=True)
-class Activations:
+class Activations(NamedTuple):
+    """What the kernels apply to their inputs."""
+
     l2norm: bool
     gate: bool
     lower_bound: float | None
-    beta_sigmoid: float
-
-
-class Tiling(NamedTuple):
-    """How a kernel that loops over tiles is compiled."""
-
-    BV: int
-    stages: int
-    warps: int
-    is_gluon: bool = False
-
-    def launch_options(self) -> dict[str, int]:
-        if self.is_gluon:  # Four more warps feed it, and leave it most of their registers.
-            return {"num_warps": self.warps, "maxnreg": 168 if self.warps == 8 else 144, "launch_pdl": True}
-        return {"num_warps": self.warps, "num_stages": 1}
+    beta_sigmoid: float  # `Options.beta_limit`
 
 
 class Plan(NamedTuple):
@@ -59,16 +44,15 @@ class Plan(NamedTuple):
     hardware: Hardware
     dtype: torch.dtype
     sequences: int
-    chunks: int  # slots for the chunks of all sequences
-    span: int  # chunks in a segment
-    segments: int  # slots for the segments of all sequences
-    summaries: int  # how many of those, at the front, can belong to a sequence that is split
-    may_split: bool  # some length would be split, with the rest of the call as it is
-    backward: bool  # `prepare` also leaves what only the gradients need
-    crowded: bool  # there are enough segments to give each processor a wide tile
-    gluon: bool  # Hopper's kernels take the stages that they can
-    fused: bool  # one of them prepares as it scans
-    unit_keys: bool  # q and k have length 1, or the kernels give it to them
+    chunks: int  # Slots for the chunks of all sequences.
+    span: int  # Chunks in a segment.
+    segments: int  # Slots for the segments of all sequences.
+    summaries: int  # How many of those, at the front, can belong to a sequence that is split.
+    may_split: bool  # Some length would be split, with the rest of the call as it is.
+    may_fuse: bool  # A kernel that prepares as it scans would pay, where the kernel set has one.
+    fills_gpu: bool  # There are enough segments to give each SM a wide tile.
+    unit_keys: bool  # q and k have length 1, or the kernels give it to them.
+    backward: bool  # The preparation also leaves what only the gradients need.
 
     @property
     def split(self) -> bool:
@@ -76,116 +60,62 @@ class Plan(NamedTuple):
 
     @property
     def terms(self) -> int:
-        """How many triangles hold each T: see `workspace.py`."""
+        """How many triangles hold each chunk's inverse: see `common/records.py`."""
         return 2 if not self.heads.per_channel and self.dtype.itemsize == 2 else 1
 
-    @property
-    def gluon_prepare(self) -> bool:
-        return self.gluon and self.heads.per_channel and self.activations.l2norm
 
-    @property
-    def gluon_walks(self) -> bool:
-        return self.gluon and not self.heads.per_channel
+class Override(NamedTuple):
+    """Choices that a test or an experiment can make in the planner's place."""
 
-    @property
-    def gluon_gradients(self) -> bool:
-        return self.gluon and (not self.heads.per_channel or self.heads.HV == self.heads.H)
-
-    @property
-    def needs_levels(self) -> bool:
-        """Whether one of KDA's Triton kernels runs, and so reads their table."""
-        return self.heads.per_channel and not (self.gluon_prepare and (self.gluon_gradients or not self.backward))
-
-    def scan_tiling(self, token_tiles: int, stores_states: bool) -> Tiling:
-        """For a scan that reads `token_tiles` tiles of [64, BK] in each step."""
-        tiling = self._fitting_tiling(token_tiles, stores_states, 3)
-        if self.hardware.has_mma_sync and self.dtype.itemsize == 2:
-            # Its operands pass through registers, which a wide tile of the state overflows.
-            return Tiling(32, tiling.stages if self.hardware.has_tma else 2, 4)
-        return tiling
-
-    def _fitting_tiling(self, token_tiles: int, stores_states: bool, most_stages: int) -> Tiling:
-        heads, size = self.heads, self.dtype.itemsize
-        wide = self.crowded and heads.VP % 128 == 0 and heads.BK <= 128 and size == 2
-        triangles = 1 if heads.per_channel else (token_tiles > 1) + self.terms
-        for BV in (128, 64) if wide else (64,):
-            stage = CHUNK * (token_tiles * heads.BK + BV + triangles * CHUNK) * size + 1024
-            stores = BV * (CHUNK + heads.BK * stores_states) * size
-            # On Hopper, GDN's values and vectors go to registers at once, which frees one stage of their buffers.
-            spared = CHUNK * BV * size + 1024 if self.hardware.capability == 90 and not heads.per_channel else 0
-            stages = (self.hardware.shared_bytes + spared - stores) // stage
-            if stages >= 3:  # with wgmma, two stages overlap nothing
-                break
-        return Tiling(BV, max(1, min(stages, most_stages)) if size == 2 else 1, BV // 16)
-
-    def gluon_tiling(self, wide: bool, reads_queries: bool) -> Tiling:
-        """For Hopper's own walks, in which two stages already overlap."""
-        return Tiling(128, 2 if reads_queries else 3, 8, True) if wide else Tiling(64, 3, 4, True)
-
-    def summary_tiling(self, token_tiles: int) -> Tiling:
-        wide = self.heads.BK == 128 and self.hardware.capability == 90  # Blackwell's tensor memory is too small
-        return self._replace(crowded=wide)._fitting_tiling(token_tiles, False, 4 if wide and token_tiles == 1 else 3)
-
-    def gradient_blocks(self) -> tuple[int, int]:
-        """How many value channels and key channels the gradients' products take at a time."""
-        heads, hardware, narrow = self.heads, self.hardware, self.dtype.itemsize == 2
-        roomy = narrow and hardware.shared_bytes >= 128 * 1024
-        # KDA spills with 64 keys. But on Hopper narrower tiles have another swizzle, and ptxas can miscompile a kernel
-        # that has two.
-        least = 64 if hardware.capability == 90 else 32
-        keys = least if heads.per_channel else 64
-        if not roomy:
-            return least, keys
-        return (128 if heads.VP == 128 else 64), keys
+    fills_gpu: bool | None = None
+    may_split: bool = True
+    shortest_segment: int = 8  # In chunks. Below the default, the extra launches cost more than they save.
+    sm_count: int | None = None
 
 
-@functools.lru_cache(maxsize=256)
-def _heads(sizes: tuple[int, ...], per_channel: bool) -> Heads:
-    H, HV, K, V = sizes
-    return Heads(H, HV, K, V, max(64, 1 << (K - 1).bit_length()), cdiv(V, 64) * 64, per_channel)
+_override = Override()
 
 
-def _is_crowded(sequences: int, heads: Heads, hardware: Hardware) -> bool:
-    return sequences * heads.HV * (heads.VP // 64) > hardware.processors
+@contextlib.contextmanager
+def override(**choices: Any) -> Iterator[None]:
+    """Within this, every plan in the process follows these fields of `Override`."""
+    global _override
+    before, _override = _override, _override._replace(**choices)
+    replay.programs.clear()
+    try:
+        yield
+    finally:
+        _override = before
+        replay.programs.clear()
 
 
-def make_plan(x: Inputs, options: Options, hardware: Hardware, backward: bool = False) -> Plan:
-    (B, T, H, K), (_, _, HV, V) = x.q.shape, x.v.shape
-    heads = _heads((H, HV, K, V), x.g.ndim == 4)
-    lower_bound = options.lower_bound if options.gate_activation else None
-    activations = Activations(options.l2norm, options.gate_activation, lower_bound, options.beta_sigmoid)
-    programs = B * HV * cdiv(V, 128)
-    most_segments = hardware.processors // programs
-    fits = hardware.shared_bytes >= 4 * heads.BK * (heads.BK + 64)  # chaining holds a whole [K, K] map
-    may_split = options.time_split and most_segments >= _FEWEST_SEGMENTS and fits
+def make_plan(call: DeltaCall, backward: bool = False) -> Plan:
+    x, options = call.inputs, call.options
+    card = dataclasses.replace(call.hardware, sm_count=_override.sm_count or call.hardware.sm_count)
+    (B, T, _, _), (H, K, HV, V) = x.q.shape, map(int, (*x.q.shape[2:], *x.v.shape[2:]))
+    keys, per_channel = max(64, next_power_of_2(K)), options.variant is Variant.KDA
+    heads = Heads(H, HV, K, V, keys, cdiv(V, 64) * 64, per_channel, keys if per_channel else 16)
+    # In float16, the norm comes before the kernels: see `float16.py`.
+    l2norm = options.l2norm and x.q.dtype != torch.float16
+    activations = Activations(l2norm, options.gate_activation, options.lower_bound, options.beta_limit)
+
+    most_segments = card.sm_count // (B * HV * cdiv(V, 128))
+    fits = card.shared_bytes >= 4 * keys * (keys + 64)  # `chain` holds a whole map.
+    may_split = options.time_split and _override.may_split and fits and most_segments >= _FEWEST_SEGMENTS
     span = chunks = cdiv(T, CHUNK)
-    if may_split and chunks >= 4 * _SHORTEST_SEGMENT:
-        span = max(cdiv(chunks, most_segments), _SHORTEST_SEGMENT)
-    sequences, slots, segments = B, B * chunks, B * cdiv(chunks, span)
-    summaries = segments if span < chunks else 0
-    if x.cu_seqlens is not None:  # each sequence after the first may start one more of each
+    sequences, slots, segments, summaries = B, B * chunks, B, 0
+    if may_split and chunks >= 4 * _override.shortest_segment:
+        span = max(cdiv(chunks, most_segments), _override.shortest_segment)
+        summaries = segments = B * cdiv(chunks, span)
+    if x.cu_seqlens is not None:  # Each sequence after the first may start one more chunk, and one more segment.
         sequences = x.cu_seqlens.shape[0] - 1
-        slots, segments = chunks + sequences - 1, cdiv(chunks, span) + sequences - 1
-        if summaries:  # only a sequence longer than a segment is split, however many short or empty ones there are
-            summaries = cdiv(chunks, span) + min(sequences, cdiv(chunks, span) - 1) - 1
-    crowded = may_split or _is_crowded(sequences, heads, hardware)
-    fusable = options.gluon and options.l2norm and not heads.per_channel and not options.return_intermediate_states
+        if summaries:  # Only a sequence longer than a segment is split, however many short or empty ones there are.
+            summaries = segments + min(sequences, segments - 1) - 1
+        slots, segments = chunks + sequences - 1, segments + sequences - 1
+    fills_gpu = _override.fills_gpu
+    if fills_gpu is None:
+        fills_gpu = may_split or sequences * HV * (heads.padded_value_size // 64) > card.sm_count
     # Fusing pays only on a full GPU, and rounds differently. Without the time split, the batch may change no bit.
-    fused = fusable and crowded and options.time_split and not may_split
-    return Plan(
-        heads,
-        activations,
-        hardware,
-        x.q.dtype,
-        sequences,
-        slots,
-        span,
-        segments,
-        summaries,
-        may_split,
-        backward,
-        crowded,
-        options.gluon,
-        fused,
-        options.l2norm or options.unit_keys,
-    )
+    may_fuse = fills_gpu and options.time_split and not may_split and not options.return_intermediate_states
+    counts = sequences, slots, span, segments, summaries
+    return Plan(heads, activations, card, x.q.dtype, *counts, may_split, may_fuse, fills_gpu, options.l2norm, backward)

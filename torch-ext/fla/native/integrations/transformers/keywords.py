@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...eager import needs_grad
+from ...runtime.eager import needs_grad
 from . import packing
 
 

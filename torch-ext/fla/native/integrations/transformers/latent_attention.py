@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...mla.api import mla_decode_fwd
+from ...runtime import compat
 from .checked_models import LATENT_ATTENTION, LatentAttention, defining_class
 
 MOST_TOKENS = 8  # each one reads the cache, so with many, expanding it once is cheaper
@@ -25,7 +26,7 @@ def _is_lora(linear: nn.Module) -> bool:
 
 def cannot_absorb(linear: Any) -> str | None:
     """Why the up-projection may be more than a product with a matrix that is at hand."""
-    if linear._forward_hooks or linear._forward_pre_hooks:
+    if compat.has_forward_hooks(linear):
         return "kv_b_proj has a hook"
     if _is_lora(linear):
         if getattr(linear, "lora_variant", None) or any(b.bias is not None for b in linear.lora_B.values()):

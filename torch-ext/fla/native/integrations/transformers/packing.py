@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...delta_rule.checks import check_boundaries, check_cu_seqlens
+from ...runtime import compat
+from ...runtime.checks import Checks
 
 DESCRIPTIONS = ("cu_seqlens", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx")
 
@@ -27,7 +28,7 @@ def is_traced(like: Tensor) -> bool:
 def require(condition: Tensor, message: str, may_wait: bool) -> None:
     """Raise on the host if we may wait for the device, and otherwise assert on the device."""
     if not may_wait:
-        torch._assert_async(condition, message)  # type: ignore[call-arg]
+        compat.assert_on_device(condition, message)
     elif not condition:
         raise ValueError(message)
 
@@ -60,10 +61,11 @@ def changes_of(labels: Tensor) -> Tensor:
 
 def starts_from_bounds(bounds: Tensor, like: Tensor, real: Tensor | None, may_wait: bool) -> Tensor:
     """`bounds` count the tokens of all rows, laid end to end. Tokens outside them are a sequence of padding."""
-    check_cu_seqlens("cu_seq_lens_q", bounds)
+    checks = Checks("a packed batch")
+    checks.cu_seqlens(bounds, "cu_seq_lens_q")
     batch, tokens = like.shape
     if may_wait:
-        check_boundaries("a packed batch", "cu_seq_lens_q", bounds.tolist(), batch * tokens)
+        checks.bounds(bounds.tolist(), batch * tokens, "cu_seq_lens_q")
     bounds = bounds.to(like.device, torch.int64)
     index = torch.arange(batch * tokens, device=like.device).view(batch, tokens)
     if real is not None or batch > 1:
@@ -104,7 +106,7 @@ def bounds_from_starts(starts: Tensor) -> Tensor:
     """[sequences + 1], over the rows laid end to end. Its length depends on the values, so this waits for them."""
     firsts = F.pad(starts[:, 1:], (1, 0), value=True)
     bounds = F.pad(firsts.flatten(), (0, 1), value=True).nonzero()[:, 0].int()
-    torch._check(bounds.shape[0] > 1)
+    compat.assume(bounds.shape[0] > 1)
     return bounds
 
 

@@ -5,19 +5,21 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 
-from ....hopper import MATRIX, VECTOR, in_every_warp, publish
-from .. import workspace as ws
-from ..gradients.activations import store_beta_gradient, through_gate
-from ..gradients.gdn import frexp
-from ..steps import gate_parameters
-from ..tokens import load_scalars, store_scalars
-from .copies import allocate, matrix, new_barrier
-from .operands import keep, running_sum
+from ....device.hopper import MATRIX, VECTOR, fence_and_sync, in_every_warp
+from ....device.wgmma import mask_columns, running_sum
+from ..common import records
+from ..common.places import CHUNK, Place
+from ..common.raw_gradients import frexp, store_beta_gradient, through_gate
+from ..common.states import Scanned
+from ..common.steps import RawGate, gate_parameters
+from ..common.tokens import load_scalars, store_scalars
+from .copies import HEAD, allocate, matrix, new_barrier
 from .persistent import (
     READERS,
     TOKENS,
     WIDE,
     WRITERS,
+    Barriers,
     half_sums,
     place_of,
     read,
@@ -35,23 +37,27 @@ _ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [8], [0]))
 
 @gluon.jit
 def _square():
-    return gl.allocate_shared_memory(gl.bfloat16, [64, 64], MATRIX)
+    return gl.allocate_shared_memory(gl.bfloat16, [CHUNK, CHUNK], MATRIX)
 
 
 @gluon.jit
 def _vector(vectors, WHICH: gl.constexpr, LAYOUT: gl.constexpr):
-    return vectors.slice(64 * (WHICH - ws.BETA), 64).load(LAYOUT)
+    return vectors.slice(CHUNK * (WHICH - records.BETA), CHUNK).load(LAYOUT)
 
 
 @gluon.jit
 def _store_pairs(pairs, dp, da, vectors, scale):
     """Stores the writers' dP^T and dA^T, and the readers', which differ by beta's power of two."""
-    writer = gl.arange(0, 64, WRITERS)
-    fraction, power = frexp(_vector(vectors, ws.BETA, WRITERS))
-    decay = gl.exp2(_vector(vectors, ws.GATE, READERS)[None, :] - _vector(vectors, ws.GATE, WRITERS)[:, None])
-    decay *= (_vector(vectors, ws.K_NORM, WRITERS) * fraction)[:, None]
-    dp = keep((dp * decay * (_vector(vectors, ws.Q_NORM, READERS) * scale)[None, :]).to(gl.bfloat16), "ge", writer)
-    da = keep((da * decay * -_vector(vectors, ws.K_NORM, READERS)[None, :]).to(gl.bfloat16), "ge", writer + 1)
+    writer = gl.arange(0, CHUNK, WRITERS)
+    fraction, power = frexp(_vector(vectors, records.BETA, WRITERS))
+    decay = gl.exp2(_vector(vectors, records.GATE, READERS)[None, :] - _vector(vectors, records.GATE, WRITERS)[:, None])
+    decay *= (_vector(vectors, records.K_NORM, WRITERS) * fraction)[:, None]
+    dp = mask_columns(
+        (dp * decay * (_vector(vectors, records.Q_NORM, READERS) * scale)[None, :]).to(gl.bfloat16), "ge", writer
+    )
+    da = mask_columns(
+        (da * decay * -_vector(vectors, records.K_NORM, READERS)[None, :]).to(gl.bfloat16), "ge", writer + 1
+    )
     power = power.to(gl.bfloat16)[:, None]
     pairs[0].store(dp)
     pairs[1].store(da)
@@ -59,7 +65,7 @@ def _store_pairs(pairs, dp, da, vectors, scale):
     pairs[3].store(da * power)
 
 
-@gluon.jit(do_not_specialize=["T", "items"])
+@gluon.jit(do_not_specialize=["n_tokens", "items"])
 def gdn_gradients_sm90(
     DO,
     DV,
@@ -79,60 +85,64 @@ def gdn_gradients_sm90(
     DBeta,
     Sums,
     Chunks,
-    T,
+    n_tokens,
     items,
     scale,
     HEADS: gl.constexpr,
     ACT: gl.constexpr,
 ):
     GROUP: gl.constexpr = HEADS.HV // HEADS.H
-    scanned = DO, DV, Errors, States, DStates
+    scanned = Scanned(DO, DV, Errors, States, DStates)
     values, states = (allocate(DO), allocate(DV), allocate(Errors)), (allocate(States), allocate(DStates))
     keys, results = (allocate(Q), allocate(K)), (allocate(DQ), allocate(DK))
     pairs = _square(), _square(), _square(), _square()
     vectors = gl.allocate_shared_memory(gl.float32, [256], VECTOR)  # a record's four from BETA on
-    barriers = new_barrier(), new_barrier(), new_barrier()  # of the values, the states and the keys
-    publish()
+    barriers = Barriers(new_barrier(), new_barrier(), new_barrier())
+    fence_and_sync()
 
     item, phase, keys_phase = gl.program_id(0), 0, 0
-    at = place_of(Chunks, item, items, T, HEADS)
-    start_values(scanned, values, barriers[0], at, item % HEADS.H * GROUP, item * GROUP)
-    start_states(scanned, states, barriers[1], at, item * GROUP)
-    while tl.condition(at[2] > 0, disable_licm=True):
-        start_loads((Q, K), keys, barriers[2], at, item % HEADS.H)
+    at = place_of(Chunks, item, items, n_tokens, HEADS)
+    start_values(scanned, values, barriers.errors, at, item % HEADS.H * GROUP, item * GROUP)
+    start_states(scanned, states, barriers.states, at, item * GROUP)
+    while tl.condition(at.left > 0, disable_licm=True):
+        start_loads((Q, K), keys, barriers.inputs, at, item % HEADS.H)
         following = item + gl.num_programs(0)
-        after = place_of(Chunks, following, items, T, HEADS)
-        dq_sum, dk_sum = gl.zeros([64, 128], gl.float32, WIDE), gl.zeros([64, 128], gl.float32, WIDE)
+        after = place_of(Chunks, following, items, n_tokens, HEADS)
+        dq_sum, dk_sum = gl.zeros([CHUNK, HEAD], gl.float32, WIDE), gl.zeros([CHUNK, HEAD], gl.float32, WIDE)
         for member in tl.range(GROUP, disable_licm=True):
             record = item * GROUP + member
-            hv, o_token = record % HEADS.HV, gl.arange(0, 64, in_every_warp(8))
-            loaded = gl.load(ws.vector(Scales, record, ws.BETA, HEADS, gl.arange(0, 256, _ONE_EACH)))
-            total = gl.load(ws.vector(Scales, record, ws.GATE, HEADS, 63))
-            raw_beta = load_scalars(Beta, at, hv, gl.arange(0, 64, TOKENS))
+            hv, o_token = record % HEADS.HV, gl.arange(0, CHUNK, in_every_warp(8))
+            loaded = gl.load(records.vector(Scales, record, records.BETA, HEADS, gl.arange(0, 256, _ONE_EACH)))
+            total = gl.load(records.vector(Scales, record, records.GATE, HEADS, CHUNK - 1))
+            raw_beta = load_scalars(Beta, at, hv, gl.arange(0, CHUNK, TOKENS))
             rate, bias = gate_parameters(ALog, DtBias, hv, 0, HEADS)
-            raw_gate = load_scalars(G, at, hv, o_token), rate, bias, o_token < at[2]
+            raw_gate = RawGate(load_scalars(G, at, hv, o_token), rate, bias, o_token < at.left)
             products, by_decay = start_products(values, states, barriers, phase)
             by_decay = half_sums(by_decay) * gl.exp2(total)
             dp, da, dq, dk, dk_write = warpgroup_mma_wait(0, products)
             vectors.store(loaded)
-            publish()
+            fence_and_sync()
             more = member + 1 < GROUP
-            next_at = gl.where(more, at[0], after[0]), gl.where(more, at[1], after[1]), gl.where(more, at[2], after[2])
+            next_at = Place(
+                gl.where(more, at.batch, after.batch),
+                gl.where(more, at.first, after.first),
+                gl.where(more, at.left, after.left),
+            )
             next_record = gl.where(more, record + 1, following * GROUP)
-            start_values(scanned, values, barriers[0], next_at, next_record % HEADS.HV, next_record)
-            start_states(scanned, states, barriers[1], next_at, next_record)
+            start_values(scanned, values, barriers.errors, next_at, next_record % HEADS.HV, next_record)
+            start_states(scanned, states, barriers.states, next_at, next_record)
             phase ^= 1
 
             _store_pairs(pairs, dp, da, vectors, scale)
-            gate, k_norm = _vector(vectors, ws.GATE, TOKENS), _vector(vectors, ws.K_NORM, TOKENS)
-            fraction, power = frexp(_vector(vectors, ws.BETA, TOKENS))
-            dq *= (gl.exp2(gate) * _vector(vectors, ws.Q_NORM, TOKENS) * scale)[:, None]
+            gate, k_norm = _vector(vectors, records.GATE, TOKENS), _vector(vectors, records.K_NORM, TOKENS)
+            fraction, power = frexp(_vector(vectors, records.BETA, TOKENS))
+            dq *= (gl.exp2(gate) * _vector(vectors, records.Q_NORM, TOKENS) * scale)[:, None]
             dk *= (gl.exp2(gate) * -k_norm)[:, None]
             dk_write *= (gl.exp2(total - gate) * k_norm * fraction)[:, None]
-            mbarrier.wait(barriers[2], keys_phase)
+            mbarrier.wait(barriers.inputs, keys_phase)
             q, k = matrix(keys[0]), matrix(keys[1])
             to_all = gl.sum(half_sums(read(k) * dk_write * power[:, None]) + by_decay)
-            publish()
+            fence_and_sync()
             dq = warpgroup_mma(pairs[2].permute((1, 0)), k, dq, is_async=True)
             dk = warpgroup_mma(pairs[3].permute((1, 0)), k, dk, is_async=True)
             dk_write = warpgroup_mma(pairs[1], k, warpgroup_mma(pairs[0], q, dk_write, is_async=True), is_async=True)
@@ -144,12 +154,12 @@ def gdn_gradients_sm90(
             from_here = gl.convert_layout(by_reading - by_writing * power, in_every_warp(8))
             dg = to_all + gl.sum(from_here, 0) - (running_sum(from_here) - from_here)
             store_scalars(DG, at, hv, through_gate(Sums, record, 0, raw_gate, dg, HEADS, ACT), o_token)
-            store_beta_gradient(DBeta, at, hv, gl.arange(0, 64, TOKENS), raw_beta, by_writing / fraction, ACT)
+            store_beta_gradient(DBeta, at, hv, gl.arange(0, CHUNK, TOKENS), raw_beta, by_writing / fraction, ACT)
         tma.store_wait(0)
         tl.debug_barrier()
-        norms = _vector(vectors, ws.Q_NORM, TOKENS), _vector(vectors, ws.K_NORM, TOKENS)
+        norms = _vector(vectors, records.Q_NORM, TOKENS), _vector(vectors, records.K_NORM, TOKENS)
         through_norms(keys, (dq_sum, dk_sum), norms, results, ACT)
-        publish()
+        fence_and_sync()
         start_stores((DQ, DK), results, at, item % HEADS.H)
         item, at, keys_phase = following, after, keys_phase ^ 1
     tma.store_wait(0)

@@ -4,20 +4,30 @@ A warp group holds 64 rows of the state. Each step is a chain of three products 
 is not on that chain (the output, the decay) is done while one of them runs.
 """
 
+from typing import Any, NamedTuple
+
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from ....overlap import follow_previous_kernel
-from .. import workspace as ws
-from ..pieces import find_segment
-from ..walk import state_entries
-from . import ring as rings
-from .copies import matrix
-from .operands import left, narrow, product, widen
+from ....device.dependent_launch import wait_for_previous_kernel
+from ....device.wgmma import as_left_operand, product, to_16_bits, to_float32
+from ..common import records
+from ..common.places import CHUNK, Segment, find_segment
+from ..common.states import state_entries
+from . import feeding
+from .copies import HEAD, matrix
 
 _FEEDING_REGISTERS = gl.constexpr(40)  # for each thread; the walk's get the rest of `maxnreg`'s
+
+
+class _State(NamedTuple):
+    """One of the states in a tensor."""
+
+    states: Any
+    place: Any
+    is_used: Any
 
 
 @gluon.constexpr_function
@@ -32,34 +42,34 @@ def _transposed(tiles, stage):
 
 @gluon.jit
 def _walk_forward(s, ring, chunks, REPLAY: gl.constexpr):
-    STATE: gl.constexpr = _layout(gl.num_warps(), 128)
-    BY_TOKEN: gl.constexpr = _layout(gl.num_warps(), 64)
+    STATE: gl.constexpr = _layout(gl.num_warps(), HEAD)
+    BY_TOKEN: gl.constexpr = _layout(gl.num_warps(), CHUNK)
     for step in tl.range(chunks, disable_licm=True):
-        s_low = left(narrow(s), BY_TOKEN)
-        stage = rings.wait_for_tiles(ring, step)
+        s_low = as_left_operand(to_16_bits(s), BY_TOKEN)
+        stage = feeding.wait_for_tiles(ring, step)
         x = product(s_low, _transposed(ring.k, stage), BY_TOKEN, True)
-        v = widen(_transposed(ring.v, stage).load(BY_TOKEN))
-        k_scale = rings.by_token(ring, stage, ws.K_SCALE, BY_TOKEN)
+        v = to_float32(_transposed(ring.v, stage).load(BY_TOKEN))
+        k_scale = feeding.by_token(ring, stage, records.K_SCALE, BY_TOKEN)
         if not REPLAY:
             o = product(s_low, _transposed(ring.q, stage), BY_TOKEN, True)
-        x = left(narrow(v - warpgroup_mma_wait(0 if REPLAY else 1, (x,)) * k_scale), BY_TOKEN)
+        x = as_left_operand(to_16_bits(v - warpgroup_mma_wait(0 if REPLAY else 1, (x,)) * k_scale), BY_TOKEN)
         z = product(x, ring.remainders.index(stage), BY_TOKEN, True)
         z = warpgroup_mma(x, ring.inverses.index(stage), z, is_async=True)
-        s *= rings.decay(ring, stage, STATE)
+        s *= feeding.decay(ring, stage, STATE)
         if not REPLAY:
-            o = warpgroup_mma_wait(2, (o,)) * rings.by_token(ring, stage, ws.Q_SCALE, BY_TOKEN)
+            o = warpgroup_mma_wait(2, (o,)) * feeding.by_token(ring, stage, records.Q_SCALE, BY_TOKEN)
             o = warpgroup_mma(x, ring.mixers.index(stage), o, is_async=True)
-        tail = rings.by_token(ring, stage, ws.TAIL_SCALE, BY_TOKEN)
+        tail = feeding.by_token(ring, stage, records.TAIL_SCALE, BY_TOKEN)
         z = warpgroup_mma_wait(0 if REPLAY else 1, (z,))
-        s = warpgroup_mma(left(narrow(z * tail), STATE), matrix(ring.k.index(stage)), s, is_async=True)
-        rings.claim_results(ring)
+        s = warpgroup_mma(as_left_operand(to_16_bits(z * tail), STATE), matrix(ring.k.index(stage)), s, is_async=True)
+        feeding.claim_results(ring)
         if REPLAY:
             ring.state.store(s_low)
-            ring.result.store(narrow(z))
+            ring.result.store(to_16_bits(z))
         else:
-            matrix(ring.result).permute((1, 0)).store(narrow(warpgroup_mma_wait(1, (o,))))
+            matrix(ring.result).permute((1, 0)).store(to_16_bits(warpgroup_mma_wait(1, (o,))))
         s = warpgroup_mma_wait(0, (s,))
-        rings.release(ring, True)
+        feeding.release(ring, True)
     return s
 
 
@@ -71,61 +81,65 @@ def _times_inverse_transposed(x, ring, stage, acc, USE_ACC: gl.constexpr):
 
 @gluon.jit
 def _walk_backward(ds, ring, chunks, HAS_RESULTS: gl.constexpr):
-    STATE: gl.constexpr = _layout(gl.num_warps(), 128)
-    BY_TOKEN: gl.constexpr = _layout(gl.num_warps(), 64)
+    STATE: gl.constexpr = _layout(gl.num_warps(), HEAD)
+    BY_TOKEN: gl.constexpr = _layout(gl.num_warps(), CHUNK)
     for step in tl.range(chunks, disable_licm=True):
-        ds_low = left(narrow(ds), BY_TOKEN)
-        stage = rings.wait_for_tiles(ring, step)
+        ds_low = as_left_operand(to_16_bits(ds), BY_TOKEN)
+        stage = feeding.wait_for_tiles(ring, step)
         dz = product(ds_low, _transposed(ring.k, stage), BY_TOKEN, True)
         do = _transposed(ring.v, stage).load(BY_TOKEN)
-        dv = product(left(do, BY_TOKEN), ring.mixers.index(stage).permute((1, 0)), BY_TOKEN, True)
-        tail = rings.by_token(ring, stage, ws.TAIL_SCALE, BY_TOKEN)
-        dz = left(narrow(warpgroup_mma_wait(1, (dz,)) * tail), BY_TOKEN)
+        dv = product(as_left_operand(do, BY_TOKEN), ring.mixers.index(stage).permute((1, 0)), BY_TOKEN, True)
+        tail = feeding.by_token(ring, stage, records.TAIL_SCALE, BY_TOKEN)
+        dz = as_left_operand(to_16_bits(warpgroup_mma_wait(1, (dz,)) * tail), BY_TOKEN)
         dv = _times_inverse_transposed(dz, ring, stage, dv, True)
-        ds *= rings.decay(ring, stage, STATE)
-        read = left(narrow(widen(do) * rings.by_token(ring, stage, ws.Q_SCALE, BY_TOKEN)), STATE)
+        ds *= feeding.decay(ring, stage, STATE)
+        read = as_left_operand(
+            to_16_bits(to_float32(do) * feeding.by_token(ring, stage, records.Q_SCALE, BY_TOKEN)), STATE
+        )
         ds = warpgroup_mma(read, matrix(ring.q.index(stage)), ds, is_async=True)
-        k_scale = rings.by_token(ring, stage, ws.K_SCALE, BY_TOKEN)
+        k_scale = feeding.by_token(ring, stage, records.K_SCALE, BY_TOKEN)
         dv = warpgroup_mma_wait(1, (dv,))
-        ds = warpgroup_mma(left(narrow(dv * k_scale * -1.0), STATE), matrix(ring.k.index(stage)), ds, is_async=True)
-        rings.claim_results(ring)
+        ds = warpgroup_mma(
+            as_left_operand(to_16_bits(dv * k_scale * -1.0), STATE), matrix(ring.k.index(stage)), ds, is_async=True
+        )
+        feeding.claim_results(ring)
         if HAS_RESULTS:
             ring.state.store(ds_low)
-            matrix(ring.result).permute((1, 0)).store(narrow(dv))
+            matrix(ring.result).permute((1, 0)).store(to_16_bits(dv))
         ds = warpgroup_mma_wait(0, (ds,))
-        rings.release(ring, HAS_RESULTS)
+        feeding.release(ring, HAS_RESULTS)
     return ds
 
 
 @gluon.jit
 def _walk_map(m, ring, chunks):
-    STATE: gl.constexpr = _layout(gl.num_warps(), 128)
-    BY_TOKEN: gl.constexpr = _layout(gl.num_warps(), 64)
-    c = gl.zeros([128, 128], gl.float32, STATE)
+    STATE: gl.constexpr = _layout(gl.num_warps(), HEAD)
+    BY_TOKEN: gl.constexpr = _layout(gl.num_warps(), CHUNK)
+    c = gl.zeros([HEAD, HEAD], gl.float32, STATE)
     for step in tl.range(chunks, disable_licm=True):
-        m_low = left(narrow(m), BY_TOKEN)
-        stage = rings.wait_for_tiles(ring, step)
+        m_low = as_left_operand(to_16_bits(m), BY_TOKEN)
+        stage = feeding.wait_for_tiles(ring, step)
         u = product(m_low, _transposed(ring.k, stage), BY_TOKEN, True)
-        m *= rings.decay(ring, stage, STATE)
+        m *= feeding.decay(ring, stage, STATE)
         u = warpgroup_mma_wait(0, (u,))
-        written = left(narrow(u * rings.by_token(ring, stage, ws.TAIL_SCALE, BY_TOKEN)), BY_TOKEN)
+        written = as_left_operand(to_16_bits(u * feeding.by_token(ring, stage, records.TAIL_SCALE, BY_TOKEN)), BY_TOKEN)
         u = _times_inverse_transposed(written, ring, stage, u, False)
-        k, k_scale = matrix(ring.k.index(stage)), rings.by_token(ring, stage, ws.K_SCALE, BY_TOKEN)
+        k, k_scale = matrix(ring.k.index(stage)), feeding.by_token(ring, stage, records.K_SCALE, BY_TOKEN)
         u = warpgroup_mma_wait(0, (u,))
-        m = warpgroup_mma(left(narrow(u * k_scale * -1.0), STATE), k, m, is_async=True)
+        m = warpgroup_mma(as_left_operand(to_16_bits(u * k_scale * -1.0), STATE), k, m, is_async=True)
         # C and M must have the same U, as in `walk_map`. Here they round alike, as they differ by a power of two.
-        u = left(narrow(u * rings.mantissa(k_scale)), STATE)
+        u = as_left_operand(to_16_bits(u * feeding.mantissa(k_scale)), STATE)
         c = warpgroup_mma(u, matrix(ring.v.index(stage)), c, is_async=True)
-        rings.claim_results(ring)
+        feeding.claim_results(ring)
         m, c = warpgroup_mma_wait(0, (m, c))
-        rings.release(ring, False)
+        feeding.release(ring, False)
     return m, c
 
 
 @gluon.jit
 def _rows_and_columns(row, ROWS: gl.constexpr):
-    STATE: gl.constexpr = _layout(gl.num_warps(), 128)
-    o_row, o_column = gl.arange(0, ROWS, gl.SliceLayout(1, STATE)), gl.arange(0, 128, gl.SliceLayout(0, STATE))
+    STATE: gl.constexpr = _layout(gl.num_warps(), HEAD)
+    o_row, o_column = gl.arange(0, ROWS, gl.SliceLayout(1, STATE)), gl.arange(0, HEAD, gl.SliceLayout(0, STATE))
     return row + o_row[:, None], o_column[None, :]
 
 
@@ -133,22 +147,21 @@ def _rows_and_columns(row, ROWS: gl.constexpr):
 def _scan(
     ring, segment, start, end, REVERSE: gl.constexpr, REPLAY: gl.constexpr, V_FIRST: gl.constexpr, HEADS: gl.constexpr
 ):
-    """`start` and `end` are each some states, an index among them, and whether to use it."""
     BV: gl.constexpr = ring.v.shape[-1]
-    s = gl.zeros([BV, 128], gl.float32, _layout(gl.num_warps(), 128))
-    if start[2]:  # under a mask instead, the offsets would be kept for the end
-        o_value, o_key = _rows_and_columns(segment[4], BV)
-        p_start, m_start = state_entries(start[0], start[1], o_value, o_key, V_FIRST, HEADS)
+    s = gl.zeros([BV, HEAD], gl.float32, _layout(gl.num_warps(), HEAD))
+    if start.is_used:  # under a mask instead, the offsets would be kept for the end
+        o_value, o_key = _rows_and_columns(segment.row, BV)
+        p_start, m_start = state_entries(start.states, start.place, o_value, o_key, V_FIRST, HEADS)
         s = gl.load(p_start, m_start, 0.0)
-    rings.wait_until_filled(ring)
-    s = _walk_backward(s, ring, segment[2], True) if REVERSE else _walk_forward(s, ring, segment[2], REPLAY)
-    if end[2]:
-        o_value, o_key = _rows_and_columns(segment[4], BV)
-        p_end, m_end = state_entries(end[0], end[1], o_value, o_key, V_FIRST, HEADS)
+    feeding.wait_until_filled(ring)
+    s = _walk_backward(s, ring, segment.chunks, True) if REVERSE else _walk_forward(s, ring, segment.chunks, REPLAY)
+    if end.is_used:
+        o_value, o_key = _rows_and_columns(segment.row, BV)
+        p_end, m_end = state_entries(end.states, end.place, o_value, o_key, V_FIRST, HEADS)
         gl.store(p_end, s, m_end)
 
 
-@gluon.jit(do_not_specialize=["T", "span", "has_start", "has_end"])
+@gluon.jit(do_not_specialize=["n_tokens", "span", "has_start", "has_end"])
 def scan_sm90(
     Q,
     K,
@@ -164,7 +177,7 @@ def scan_sm90(
     SegmentStarts,
     End,
     Segments,
-    T,
+    n_tokens,
     span,
     has_start,
     has_end,
@@ -175,25 +188,28 @@ def scan_sm90(
     REVERSE: gl.constexpr,
 ):
     """One program for each segment, value head and BV rows of the state, with a warp for each 16 of those."""
-    follow_previous_kernel(True)
-    BLOCKS: gl.constexpr = 128 // BV
+    wait_for_previous_kernel(True)
+    BLOCKS: gl.constexpr = HEAD // BV
     index, row = gl.program_id(0) // BLOCKS, gl.program_id(0) % BLOCKS * BV
     hv = index % HEADS.HV
-    sequence, at, first_chunk, place = find_segment(Segments, index // HEADS.HV, T, span)
+    sequence, at, first_chunk, place = find_segment(Segments, index // HEADS.HV, n_tokens, span)
     if place < 0:
         return
-    segment, work = (at, first_chunk, gl.minimum(gl.cdiv(at[2], 64), span), hv, row), (Mixers, Inverses, Scales)
-    ring = rings.new_ring(Q, K, V, O, States, Errors, STAGES)
+    segment, work = (
+        Segment(at, first_chunk, gl.minimum(gl.cdiv(at.left, CHUNK), span), hv, row),
+        (Mixers, Inverses, Scales),
+    )
+    ring = feeding.new_ring(Q, K, V, O, States, Errors, STAGES)
     own = sequence * HEADS.HV + hv
-    start = Start, own, has_start != 0
-    if (place > 0) | (at[2] > span * 64):
-        start = SegmentStarts, index, place >= 0
-    ends = (place == 0 if REVERSE else at[2] <= span * 64) & (has_end != 0)
+    start = _State(Start, own, has_start != 0)
+    if (place > 0) | (at.left > span * CHUNK):
+        start = _State(SegmentStarts, index, place >= 0)
+    ends = (place == 0 if REVERSE else at.left <= span * CHUNK) & (has_end != 0)
     REPLAY: gl.constexpr = Errors is not None
     gl.warp_specialize(
         [
-            (_scan, (ring, segment, start, (End, own, ends), REVERSE, REPLAY, V_FIRST, HEADS)),
-            (rings.feed, (ring, segment, Q, K, V, work, O, States, Errors, REVERSE, HEADS)),
+            (_scan, (ring, segment, start, _State(End, own, ends), REVERSE, REPLAY, V_FIRST, HEADS)),
+            (feeding.feed, (ring, segment, Q, K, V, work, O, States, Errors, REVERSE, HEADS)),
         ],
         [4],
         [_FEEDING_REGISTERS],
@@ -203,27 +219,27 @@ def scan_sm90(
 @gluon.jit
 def _store_half(Map, half):
     LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [8, 1], [1, 0])
-    row, column = gl.arange(0, 128, gl.SliceLayout(1, LAYOUT)), gl.arange(0, 128, gl.SliceLayout(0, LAYOUT))
-    gl.store(Map + (row[:, None] * 128 + column[None, :]), gl.convert_layout(half, LAYOUT))
+    row, column = gl.arange(0, HEAD, gl.SliceLayout(1, LAYOUT)), gl.arange(0, HEAD, gl.SliceLayout(0, LAYOUT))
+    gl.store(Map + (row[:, None] * HEAD + column[None, :]), gl.convert_layout(half, LAYOUT))
 
 
 @gluon.jit
 def _summarise(ring, chunks, Offsets, Maps, index):
-    o_row, o_column = _rows_and_columns(0, 128)
-    first = gl.cast(index, gl.int64) * (128 * 128)
-    rings.wait_until_filled(ring)
+    o_row, o_column = _rows_and_columns(0, HEAD)
+    first = gl.cast(index, gl.int64) * (HEAD * HEAD)
+    feeding.wait_until_filled(ring)
     if Maps is None:
-        d = _walk_backward(gl.zeros([128, 128], gl.float32, _layout(gl.num_warps(), 128)), ring, chunks, False)
-        gl.store(Offsets + first + (o_row * 128 + o_column), d)
+        d = _walk_backward(gl.zeros([HEAD, HEAD], gl.float32, _layout(gl.num_warps(), HEAD)), ring, chunks, False)
+        gl.store(Offsets + first + (o_row * HEAD + o_column), d)
     else:
         m, c = _walk_map((o_row == o_column).to(gl.float32), ring, chunks)
-        gl.store(Offsets + first + (o_row + o_column * 128), c)
-        high = narrow(m)
+        gl.store(Offsets + first + (o_row + o_column * HEAD), c)
+        high = to_16_bits(m)
         _store_half(Maps + 2 * first, high)
-        _store_half(Maps + 2 * first + 128 * 128, narrow(m - widen(high)))
+        _store_half(Maps + 2 * first + HEAD * HEAD, to_16_bits(m - to_float32(high)))
 
 
-@gluon.jit(do_not_specialize=["T", "span", "ends_from"])
+@gluon.jit(do_not_specialize=["n_tokens", "span", "ends_from"])
 def summarise_sm90(
     Q,
     K,
@@ -235,7 +251,7 @@ def summarise_sm90(
     Offsets,
     Maps,
     Segments,
-    T,
+    n_tokens,
     span,
     ends_from,
     HEADS: gl.constexpr,
@@ -243,19 +259,19 @@ def summarise_sm90(
     STAGES: gl.constexpr,
 ):
     """One program of eight warps for each segment and value head."""
-    follow_previous_kernel(True)
+    wait_for_previous_kernel(True)
     index = gl.program_id(0)
-    _, at, first_chunk, place = find_segment(Segments, index // HEADS.HV, T, span)
-    ends = place == 0 if Maps is None else at[2] <= span * 64
+    _, at, first_chunk, place = find_segment(Segments, index // HEADS.HV, n_tokens, span)
+    ends = place == 0 if Maps is None else at.left <= span * CHUNK
     if (place < 0) | (ends & (place < ends_from)):
         return
-    segment = at, first_chunk, gl.minimum(gl.cdiv(at[2], 64), span), index % HEADS.HV, 0
+    segment = Segment(at, first_chunk, gl.minimum(gl.cdiv(at.left, CHUNK), span), index % HEADS.HV, 0)
     work = Mixers, Inverses, Scales
-    ring = rings.new_ring(Q, K, V, None, None, None, STAGES)
+    ring = feeding.new_ring(Q, K, V, None, None, None, STAGES)
     gl.warp_specialize(
         [
-            (_summarise, (ring, segment[2], Offsets, Maps, index)),
-            (rings.feed, (ring, segment, Q, K, V, work, None, None, None, True, HEADS)),
+            (_summarise, (ring, segment.chunks, Offsets, Maps, index)),
+            (feeding.feed, (ring, segment, Q, K, V, work, None, None, None, True, HEADS)),
         ],
         [4],
         [_FEEDING_REGISTERS],

@@ -12,13 +12,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from ....hopper import hold, publish
-from .. import levels
-from .. import workspace as ws
-from ..pieces import find_chunk
-from ..steps import BETA_GAIN, activate_gate, gate_parameters, inverse_norm, load_beta, with_gain
-from ..tokens import first_row
-from .operands import keep, left, narrow, product, tokens_before, tokens_from, widen
+from ....device.hopper import fence_and_sync, to_shared
+from ....device.wgmma import as_left_operand, mask_columns, product, to_16_bits, to_float32, tokens_before, tokens_from
+from ..common import levels, records
+from ..common.places import CHUNK, find_chunk
+from ..common.steps import BETA_GAIN, activate_gate, gate_parameters, inverse_norm, load_beta, with_gain
+from ..common.tokens import first_row
+from .copies import HALF_HEAD, HEAD
 from .square import (
     ROWS,
     SQUARE,
@@ -48,30 +48,39 @@ _RIGHT = _linear([[1, 0], [8, 0], [0, 8], [0, 16], [0, 32]], [[2, 0], [4, 0], [0
 @gluon.jit
 def _renamed(x, LAYOUT: gl.constexpr):
     """Between the channels' order in memory and the kernel's own, either way. No register moves."""
-    x = x.reshape([64, 2, 4, 4, 2]).permute((0, 1, 3, 2, 4)).reshape([64, 64])
+    x = x.reshape([CHUNK, 2, 4, 4, 2]).permute((0, 1, 3, 2, 4)).reshape([CHUNK, HALF_HEAD])
     return gl.convert_layout(x, LAYOUT, assert_trivial=True)
 
 
 @gluon.jit
 def _in_memory(half: gl.constexpr):
     """The tokens and channels of one half of a head."""
-    token, channel = gl.arange(0, 64, gl.SliceLayout(1, _MEMORY)), gl.arange(0, 64, gl.SliceLayout(0, _MEMORY))
-    return token[:, None], 64 * half + channel[None, :]
+    token, channel = (
+        gl.arange(0, CHUNK, gl.SliceLayout(1, _MEMORY)),
+        gl.arange(0, HALF_HEAD, gl.SliceLayout(0, _MEMORY)),
+    )
+    return token[:, None], HALF_HEAD * half + channel[None, :]
 
 
 @gluon.jit
 def _load(X, at, head, half: gl.constexpr, HEADS: gl.constexpr):
     token, channel = _in_memory(half)
-    return gl.load(first_row(X, at, head) + token * X[3] + channel, (token < at[2]) & (channel < HEADS.K), 0.0)
+    return gl.load(
+        first_row(X, at, head) + token * X.token_stride + channel, (token < at.left) & (channel < HEADS.key_size), 0.0
+    )
 
 
 @gluon.jit
 def _prefetch(X, at, head, HEADS: gl.constexpr):
-    """Brings a later program's chunk into L2. With two programs on a processor, nothing else hides its wait."""
-    LINES: gl.constexpr = 4 if X[0].dtype.element_ty == gl.float32 else 2
-    line = gl.arange(0, 64 * LINES, gl.BlockedLayout([1], [32], [4], [0]))
-    token = gl.maximum(line // LINES - 64 * (1 + _RECORDS_AHEAD // HEADS.HV), -at[1])
-    p_line = first_row(X, at, head) + token.to(gl.int64) * X[3] + gl.minimum(line % LINES * (128 // LINES), HEADS.K - 1)
+    """Brings a later program's chunk into L2. With two programs on an SM, nothing else hides its wait."""
+    LINES: gl.constexpr = 4 if X.base.dtype.element_ty == gl.float32 else 2
+    line = gl.arange(0, CHUNK * LINES, gl.BlockedLayout([1], [32], [4], [0]))
+    token = gl.maximum(line // LINES - CHUNK * (1 + _RECORDS_AHEAD // HEADS.HV), -at.first)
+    p_line = (
+        first_row(X, at, head)
+        + token.to(gl.int64) * X.token_stride
+        + gl.minimum(line % LINES * (HEAD // LINES), HEADS.key_size - 1)
+    )
     gl.inline_asm_elementwise(
         "prefetch.global.L2 [$1]; mov.b32 $0, 0;", "=r,l", [p_line.to(gl.int64)], gl.int32, False, 1
     )
@@ -80,8 +89,8 @@ def _prefetch(X, at, head, HEADS: gl.constexpr):
 @gluon.jit
 def _store_tile(Tiles, record, WHICH: gl.constexpr, half: gl.constexpr, x):
     token, channel = _in_memory(half)
-    p_tile = Tiles + (record.to(gl.int64) * 3 + WHICH) * (64 * 128)
-    gl.store(p_tile + token * 128 + channel, _renamed(x.to(gl.bfloat16), _MEMORY))
+    p_tile = Tiles + (record.to(gl.int64) * 3 + WHICH) * (CHUNK * HEAD)
+    gl.store(p_tile + token * HEAD + channel, _renamed(x.to(gl.bfloat16), _MEMORY))
 
 
 @gluon.jit
@@ -91,9 +100,12 @@ def _normalise(first, second, ACT: gl.constexpr):
     zeros = gl.full([4, 16, 16], 0, gl.float32, TILES)
     gram = times_transpose(as_tiles(second), as_tiles(second), times_transpose(as_tiles(first), as_tiles(first), zeros))
     j, i = in_a_tile()
-    squares = gl.sum(gl.where(i == j, gram, 0.0), 2).reshape([64])
+    squares = gl.sum(gl.where(i == j, gram, 0.0), 2).reshape([CHUNK])
     norm = inverse_norm(gl.convert_layout(squares, ROWS, assert_trivial=True), ACT)
-    return (narrow(widen(first) * norm[:, None], HALF=True), narrow(widen(second) * norm[:, None], HALF=True)), norm
+    return (
+        to_16_bits(to_float32(first) * norm[:, None], HALF=True),
+        to_16_bits(to_float32(second) * norm[:, None], HALF=True),
+    ), norm
 
 
 @gluon.jit
@@ -111,7 +123,9 @@ def _within_tiles(q, k, gates, beta):
         kk, kq = zeros, zeros
         for half in gl.static_range(2):
             sums = times(
-                spans, gates[half].load(_RIGHT).reshape([4, 16, 64]), gl.full([4, 16, 64], 0, gl.float32, TILES)
+                spans,
+                gates[half].load(_RIGHT).reshape([4, 16, HALF_HEAD]),
+                gl.full([4, 16, HALF_HEAD], 0, gl.float32, TILES),
             )
             to_anchor = gl.exp2(sums).to(gl.float16)
             k_decayed = k[half] * to_anchor
@@ -131,26 +145,30 @@ def _within_tiles(q, k, gates, beta):
 def _pairs(writers, readers, level):
     pairs = product(writers[0], readers[0].permute((1, 0)), SQUARE, True)
     pairs = warpgroup_mma_wait(0, (warpgroup_mma(writers[1], readers[1].permute((1, 0)), pairs, is_async=True),))
-    writer = gl.arange(0, 64, ROWS)
+    writer = gl.arange(0, CHUNK, ROWS)
     anchor = (writer >> level | 1) << level
-    return keep(keep(pairs.to(gl.float16), "ge", anchor), "lt", gl.where(writer < anchor, anchor + (1 << level), 0))
+    return mask_columns(
+        mask_columns(pairs.to(gl.float16), "ge", anchor), "lt", gl.where(writer < anchor, anchor + (1 << level), 0)
+    )
 
 
 @gluon.jit
 def _between_tiles(q, k, gates, level):
     """A^T and P^T for the pairs that part at `level`."""
-    token = gl.arange(0, 64, gl.SliceLayout(1, _LEFT))
+    token = gl.arange(0, CHUNK, gl.SliceLayout(1, _LEFT))
     anchor = (token >> level | 1) << level
-    spans = keep(tokens_from(gl.minimum(token + 1, anchor), gl.float16, _LEFT), "lt", gl.maximum(token + 1, anchor))
+    spans = mask_columns(
+        tokens_from(gl.minimum(token + 1, anchor), gl.float16, _LEFT), "lt", gl.maximum(token + 1, anchor)
+    )
     keys, queries = (), ()
     for half in gl.static_range(2):
         to_anchor = gl.exp2(product(spans, gates[half], SQUARE)).to(gl.float16)
-        keys, queries = keys + (hold(k[half] * to_anchor),), queries + (hold(q[half] * to_anchor),)
-    publish()
+        keys, queries = keys + (to_shared(k[half] * to_anchor),), queries + (to_shared(q[half] * to_anchor),)
+    fence_and_sync()
     return _pairs(keys, keys, level), _pairs(keys, queries, level)
 
 
-@gluon.jit(do_not_specialize=["T"])
+@gluon.jit(do_not_specialize=["n_tokens"])
 def prepare_kda_sm90(
     Q,
     K,
@@ -163,17 +181,17 @@ def prepare_kda_sm90(
     Scales,
     Tiles,
     Chunks,
-    T,
+    n_tokens,
     scale,
     HEADS: gl.constexpr,
     ACT: gl.constexpr,
 ):
     """One program for each record, from the last on: the scan then finds the first ones in L2."""
     record = gl.num_programs(0) - 1 - gl.program_id(0)
-    at, hv = find_chunk(Chunks, record // HEADS.HV, T), record % HEADS.HV
-    if at[2] <= 0:
+    at, hv = find_chunk(Chunks, record // HEADS.HV, n_tokens), record % HEADS.HV
+    if at.left <= 0:
         return
-    h, o_token = hv // (HEADS.HV // HEADS.H), gl.arange(0, 64, ROWS)
+    h, o_token = hv // (HEADS.HV // HEADS.H), gl.arange(0, CHUNK, ROWS)
     raw_gates = _load(G, at, hv, 0, HEADS), _load(G, at, hv, 1, HEADS)
     k, q = (
         (_load(K, at, h, 0, HEADS), _load(K, at, h, 1, HEADS)),
@@ -183,47 +201,47 @@ def prepare_kda_sm90(
     for half in gl.static_range(2):
         token, channel = _in_memory(half)
         rate, bias = gate_parameters(ALog, DtBias, hv, channel, HEADS)
-        g = activate_gate((raw_gates[half].to(gl.float32), rate, bias, token < at[2]), ACT)
-        gates += (hold(_renamed(g.to(gl.float16), SQUARE)),)
+        g = activate_gate((raw_gates[half].to(gl.float32), rate, bias, token < at.left), ACT)
+        gates += (to_shared(_renamed(g.to(gl.float16), SQUARE)),)
     k, k_norm = _normalise(k[0], k[1], ACT)
     q, q_norm = _normalise(q[0], q[1], ACT)
     if Inverses is not None:
-        gl.store(ws.vector(Scales, record, ws.BETA, HEADS, o_token), beta)
-        gl.store(ws.vector(Scales, record, ws.K_NORM, HEADS, o_token), k_norm)
-        gl.store(ws.vector(Scales, record, ws.Q_NORM, HEADS, o_token), q_norm)
-    publish()
+        gl.store(records.vector(Scales, record, records.BETA, HEADS, o_token), beta)
+        gl.store(records.vector(Scales, record, records.K_NORM, HEADS, o_token), k_norm)
+        gl.store(records.vector(Scales, record, records.Q_NORM, HEADS, o_token), q_norm)
+    fence_and_sync()
 
     _prefetch(G, at, hv, HEADS)
     _prefetch(K, at, h, HEADS)
     _prefetch(Q, at, h, HEADS)
     diagonal, p = _within_tiles(q, k, gates, beta)
-    diagonal, raised_beta = hold(diagonal), with_gain(beta).to(gl.float16)[:, None]
+    diagonal, raised_beta = to_shared(diagonal), with_gain(beta).to(gl.float16)[:, None]
     beta = beta.to(gl.float16)[:, None]
-    a, p = gl.full([64, 64], 0, gl.float16, SQUARE), on_the_diagonal(p)
+    a, p = gl.full([CHUNK, CHUNK], 0, gl.float16, SQUARE), on_the_diagonal(p)
     for level in tl.range(4, levels.LEVELS, disable_licm=True, loop_unroll_factor=1):
         kk, kq = _between_tiles(q, k, gates, level)
         a, p = a + kk, p + kq
-    steps = hold(product(left(a * -beta, SQUARE), diagonal, SQUARE).to(gl.float16))
-    p = hold(p * raised_beta)
+    steps = to_shared(product(as_left_operand(a * -beta, SQUARE), diagonal, SQUARE).to(gl.float16))
+    p = to_shared(p * raised_beta)
 
-    row = gl.arange(0, 64, gl.SliceLayout(1, _LEFT))
+    row = gl.arange(0, CHUNK, gl.SliceLayout(1, _LEFT))
     from_start = tokens_before(row + 1, gl.float16, _LEFT)
     for half in gl.static_range(2):
         decay = gl.exp2(product(from_start, gates[half], SQUARE))
         token, channel = _in_memory(half)
-        p_decay = ws.decay_of(Scales, record, HEADS) + 0 * token + channel
-        gl.store(p_decay, _renamed(decay, _MEMORY), token == 63)
-        _store_tile(Tiles, record, ws.READ_KEYS, half, widen(k[half]) * decay)
-        _store_tile(Tiles, record, ws.READ_QUERIES, half, widen(q[half]) * (decay * scale))
+        p_decay = records.decay_of(Scales, record, HEADS) + 0 * token + channel
+        gl.store(p_decay, _renamed(decay, _MEMORY), token == CHUNK - 1)
+        _store_tile(Tiles, record, records.READ_KEYS, half, to_float32(k[half]) * decay)
+        _store_tile(Tiles, record, records.READ_QUERIES, half, to_float32(q[half]) * (decay * scale))
 
     to_end, writers = tokens_from(row + 1, gl.float16, _LEFT), ()
     for half in gl.static_range(2):
-        writers += (hold(k[half] * raised_beta * gl.exp2(product(to_end, gates[half], SQUARE)).to(gl.float16)),)
-    publish()
-    inverse = narrow(substitute(widen(diagonal.load(SQUARE)), steps), HALF=True)
+        writers += (to_shared(k[half] * raised_beta * gl.exp2(product(to_end, gates[half], SQUARE)).to(gl.float16)),)
+    fence_and_sync()
+    inverse = to_16_bits(substitute(to_float32(diagonal.load(SQUARE)), steps), HALF=True)
     for half in gl.static_range(2):
-        raised = product(left(inverse, SQUARE), writers[half], SQUARE)
-        _store_tile(Tiles, record, ws.WRITE_KEYS, half, narrow(raised) * (1 / BETA_GAIN))
-    store_triangle(Mixers, record, product(left(inverse, SQUARE), p, SQUARE) * (scale / BETA_GAIN))
+        raised = product(as_left_operand(inverse, SQUARE), writers[half], SQUARE)
+        _store_tile(Tiles, record, records.WRITE_KEYS, half, to_16_bits(raised) * (1 / BETA_GAIN))
+    store_triangle(Mixers, record, product(as_left_operand(inverse, SQUARE), p, SQUARE) * (scale / BETA_GAIN))
     if Inverses is not None:
         store_triangle(Inverses, record, inverse)

@@ -8,8 +8,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
-from .. import workspace as ws
-from .operands import choose, keep, left, narrow
+from ....device.wgmma import as_left_operand, mask_columns, select, to_16_bits
+from ..common import records
+from ..common.places import CHUNK
 
 SQUARE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 1], [16, 64, 16]))
 ROWS = gl.constexpr(gl.SliceLayout(1, SQUARE.value))
@@ -44,7 +45,7 @@ def in_a_tile():
 @gluon.jit
 def _quarters(x):
     """Of the columns."""
-    even, odd = gl.split(x.reshape([64, 2, 2, 16]).permute((0, 3, 1, 2)))
+    even, odd = gl.split(x.reshape([CHUNK, 2, 2, 16]).permute((0, 3, 1, 2)))
     first, third = gl.split(even)
     second, fourth = gl.split(odd)
     return first, second, third, fourth
@@ -56,7 +57,7 @@ def diagonal_tiles(x):
     warp = gl.arange(0, 4, gl.SliceLayout(1, gl.SliceLayout(2, TILES)))[:, None, None]
     tiles = as_tiles(quarters[0])
     for n in gl.static_range(1, 4):
-        tiles = choose(warp == n, as_tiles(quarters[n]), tiles)
+        tiles = select(warp == n, as_tiles(quarters[n]), tiles)
     return tiles
 
 
@@ -64,15 +65,17 @@ def diagonal_tiles(x):
 def diagonal(x):
     """In the layout ROWS."""
     row, column = in_a_tile()
-    return gl.convert_layout(gl.sum(gl.where(row == column, diagonal_tiles(x), 0.0), 2).reshape([64]), ROWS)
+    return gl.convert_layout(gl.sum(gl.where(row == column, diagonal_tiles(x), 0.0), 2).reshape([CHUNK]), ROWS)
 
 
 @gluon.jit
 def on_the_diagonal(tiles):
     rows = gl.join(tiles, tiles)
-    rows = gl.join(rows, rows).permute((0, 1, 3, 4, 2)).reshape([64, 64])
-    start = gl.arange(0, 64, ROWS) // 16 * 16
-    return keep(keep(gl.convert_layout(rows, SQUARE, assert_trivial=True), "ge", start), "lt", start + 16)
+    rows = gl.join(rows, rows).permute((0, 1, 3, 4, 2)).reshape([CHUNK, CHUNK])
+    start = gl.arange(0, CHUNK, ROWS) // 16 * 16
+    return mask_columns(
+        mask_columns(gl.convert_layout(rows, SQUARE, assert_trivial=True), "ge", start), "lt", start + 16
+    )
 
 
 @gluon.jit
@@ -81,7 +84,7 @@ def substitute(inverse, steps):
 
     Each product finishes 16 more columns."""
     for n in gl.static_range(3):
-        finished = left(narrow(_quarters(inverse)[n], HALF=True), SQUARE)
+        finished = as_left_operand(to_16_bits(_quarters(inverse)[n], HALF=True), SQUARE)
         inverse = warpgroup_mma(finished, steps.slice(16 * n, 16), inverse)
     return inverse
 
@@ -94,6 +97,6 @@ def whole_rows(warps):
 @gluon.jit
 def store_triangle(Triangles, record, x):
     LAYOUT: gl.constexpr = whole_rows(gl.num_warps())
-    row, column = gl.arange(0, 64, gl.SliceLayout(1, LAYOUT)), gl.arange(0, 64, gl.SliceLayout(0, LAYOUT))
-    p_triangle, m_triangle = ws.triangle_entries(Triangles, record, row[:, None], column[None, :])
+    row, column = gl.arange(0, CHUNK, gl.SliceLayout(1, LAYOUT)), gl.arange(0, CHUNK, gl.SliceLayout(0, LAYOUT))
+    p_triangle, m_triangle = records.triangle_entries(Triangles, record, row[:, None], column[None, :])
     gl.store(p_triangle, gl.convert_layout(x.to(gl.bfloat16), LAYOUT), m_triangle)

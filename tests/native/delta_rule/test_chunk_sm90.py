@@ -1,0 +1,202 @@
+"""Hopper's own kernels: their guard and compilation anywhere, and their results on that card or a model of it."""
+
+import dataclasses
+
+import pytest
+import torch
+from fla_bundle.native.delta_rule.chunk import plan
+from fla_bundle.native.runtime import launch
+from support import delta_rule as cases
+from support import gluon_model
+from support.cards import as_card, route_of
+from support.delta_rule import BOUNDED, FUSED, GPU, TOKENS
+from support.kernel_sets import HOPPER, launches, use_hopper
+from support.targets import TRITONS, compile_elsewhere, meta
+
+
+def meta_call(kda=False, K=128, V=128, dtype=torch.bfloat16, batch=1, length=100, heads=None, **changes):
+    H, HV = heads or (64 if kda else 32, 64)
+    q, v = meta(batch, length, H, K, dtype=dtype), meta(batch, length, HV, V, dtype=dtype)
+    x = {"q": q, "k": q, "v": v, "g": meta(batch, length, HV, *[K] * kda, dtype=torch.float32)}
+    return x | {"beta": meta(batch, length, HV), "use_qk_l2norm_in_kernel": True, **changes}
+
+
+@pytest.mark.filterwarnings("ignore:chunk_gated_delta_rule runs on")
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"hardware": dataclasses.replace(HOPPER, arch="sm100")}, "needs sm90"),
+        ({"hardware": dataclasses.replace(HOPPER, triton=(3, 10))}, "needs Triton"),
+        (
+            {"op": cases.CHUNK["kda"], "g": meta(1, 100, 64, 128), "use_qk_l2norm_in_kernel": False},
+            "grouped value heads",
+        ),
+        ({"g": meta(1, 100, 64, dtype=torch.float64)}, "32 bits"),
+        ({"dtype": torch.float16}, "bfloat16"),
+        ({"K": 64}, "K=64"),
+        ({"K": 100}, "K=100"),
+        ({"V": 192}, "V=192"),
+        ({"op": cases.RECURRENT["gdn"]}, "does not exist"),
+    ],
+)
+def test_each_broken_condition_is_refused(change, reason):
+    change = dict(change)
+    card, op = change.pop("hardware", HOPPER), change.pop("op", cases.CHUNK["gdn"])
+    assert route_of(HOPPER, cases.CHUNK["gdn"], **meta_call()) == "gluon"
+    assert route_of(card, op, **meta_call(**change)) == "triton"
+    with pytest.raises(ValueError, match=reason):
+        route_of(card, op, **meta_call(**change), backend="gluon")
+
+
+@pytest.mark.parametrize(
+    ("batch", "heads", "options", "fused"),
+    [
+        (4, 32, {}, True),
+        (2, 32, {}, False),
+        (1, 8, {}, False),
+        (4, 32, {"time_split": False}, False),
+        (4, 32, {"use_qk_l2norm_in_kernel": False}, False),
+        (4, 32, {"backend": "triton"}, False),
+        (4, 32, {"return_intermediate_states": True}, False),
+    ],
+)
+def test_only_a_full_gpu_takes_the_fused_kernel_whatever_the_length(batch, heads, options, fused, monkeypatch):
+    monkeypatch.setattr(launch, "start", lambda *_: None)
+    for length in 1, 100_000:
+        with as_card(HOPPER), launches() as ran:
+            cases.CHUNK["gdn"](**meta_call(batch=batch, length=length, heads=(heads, heads), **options))
+        assert ("gdn_fused_sm90" in ran) == fused
+
+
+def hopper_launches(hardware, kda):
+    """A call with every option, forward and backward. For GDN, also one that is split and one that is narrow."""
+
+    def train(**x):
+        o = cases.CHUNK["kda" if kda else "gdn"](**x | {"v": x["v"].requires_grad_()})[0]
+        o.backward(torch.empty_like(o))
+
+    gates = {"A_log": meta(64), "dt_bias": meta(64 * 96 if kda else 64)}
+    train(**meta_call(kda, K=96, cu_seqlens=meta(3, dtype=torch.int32), **gates, **FUSED))
+    if kda:
+        train(**meta_call(kda))
+    else:
+        train(**meta_call(length=4096, heads=(2, 2)))
+        cases.CHUNK["gdn"](**meta_call(heads=(16, 32)))
+
+
+@pytest.mark.targets
+@pytest.mark.parametrize("triton", TRITONS)
+@pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
+def test_they_compile_and_fit(kda, triton):
+    kernels = compile_elsewhere("sm90", hopper_launches, kda, triton=triton, only="_sm90")
+    own = "prepare_kda kda_gradients" if kda else "gdn_fused scan summarise gdn_gradients"
+    assert {kernel.name.removesuffix("_sm90") for kernel in kernels} == set(own.split())
+    for kernel in kernels:
+        assert kernel.shared <= HOPPER.shared_bytes
+        assert "wgmma.mma_async" in kernel.assembly
+
+
+def on_hopper(*kernels):
+    return lambda test: pytest.mark.gluon_model(pytest.mark.parametrize(("kind", "fused"), kernels)(test))
+
+
+every_kernel = on_hopper(("gdn", False), ("gdn", True), ("kda", False))
+own_preparation = on_hopper(("gdn", True), ("kda", False))
+
+
+@pytest.fixture
+def op(kind, fused, monkeypatch):
+    """The op on the Gluon route. Without a GPU, the model takes those kernels and the interpreter the others."""
+    use_hopper(monkeypatch)
+    with plan.override(fills_gpu=fused, may_split=not fused):
+        yield cases.on("gluon", cases.CHUNK[kind])
+
+
+def make(kind, lengths, **options):
+    H = 16 if GPU else 1
+    options = {"heads": (H, H if kind == "kda" else 2 * H), "sizes": (128, 128), **options}
+    return cases.make(kind, lengths, dtype=torch.bfloat16, **options)
+
+
+@every_kernel
+@pytest.mark.parametrize(
+    ("lengths", "options"),
+    [(130, {"batch": 2}), ([65, 0, 7, 64], FUSED), (70, cases.BARE), (1, {"batch": 8})],
+    ids=["batch", "packed and fused", "bare", "one token"],
+)
+def test_gradients(kind, op, lengths, options):
+    cases.check(op, make(kind, lengths, **options), gradients=True)
+
+
+@pytest.mark.gluon_model
+@pytest.mark.parametrize(
+    ("kind", "fused", "heads"),
+    [("gdn", False, (2, 6)), ("gdn", True, (2, 6)), ("kda", False, (3, 3)), ("kda", False, (1, 2))],
+)
+def test_smaller_heads_as_views_among_nans(kind, op, heads):
+    x = make(kind, 67, heads=heads, sizes=(96, 72))
+    x["g"] = x["g"].bfloat16()
+    x.update({name: cases.among_nans(x[name]) for name in TOKENS})
+    x["q"] = torch.nn.functional.pad(x["q"], (1, 0))[..., 1:]  # which the copy engine cannot address
+    cases.check(op, x, gradients=True)
+
+
+@on_hopper(("gdn", True))
+def test_the_fused_kernel_goes_round_its_rings_with_no_state_given_or_asked_for(kind, op):
+    cases.check(op, make(kind, 450, initial_state=None, output_final_state=False), gradients=True)
+
+
+@on_hopper(("kda", False))
+def test_kda_on_its_lower_bound(kind, op):
+    x = make(kind, 70, heads=(16, 16) if GPU else (4, 4), **BOUNDED)  # one head's d_A_log is too few numbers
+    x["g"][:, 16:40, :, ::2] += 12
+    cases.check(op, x, gradients=True)
+
+
+@every_kernel
+@pytest.mark.parametrize("gates", [[0], [-1.35], [-2.5, -0.01], [-10, -0.01], [-1000], [0, -6, -1000]], ids=str)
+def test_gates_of_every_strength(kind, op, gates):
+    x = make(kind, 80)
+    pattern = torch.arange(128) if kind == "kda" else torch.arange(80)[:, None] // 5
+    x["g"][:] = torch.tensor(gates)[pattern % len(gates)]
+    x["beta"][:, ::3] = 0
+    cases.check(op, x, gradients=True, vanishing=["d_g", "d_initial_state"] if -1000 in gates else [])
+
+
+@own_preparation
+def test_a_token_leaves_earlier_outputs_bit_for_bit(kind, op):
+    x, other = make(kind, 64), make(kind, 64, seed=1)
+    other["g"] *= 300
+    o = op(**x)[0]
+    for t in 1, 9, 16, 37, 63:
+        again = op(**{**x, **{name: torch.cat([x[name][:, :t], other[name][:, t:]], 1) for name in TOKENS}})[0]
+        assert torch.equal(again[:, :t], o[:, :t])
+        assert not torch.equal(again[:, t], o[:, t])
+
+
+@pytest.mark.gpu
+@every_kernel
+@pytest.mark.parametrize("lengths", [9000, [5000, 1, 3000, 70]], ids=["fixed", "packed"])
+def test_more_items_than_processors_give_the_portable_kernels_result_and_repeat(kind, op, lengths):
+    x = make(kind, lengths, **(FUSED if isinstance(lengths, list) else {}))
+    first = cases.results(op, x, gradients=True)
+    cases.assert_close(first, cases.results(cases.on("triton", cases.CHUNK[kind]), x, gradients=True), 8e-3)
+    for _ in range(5):
+        cases.assert_same_bits(first, cases.results(op, x, gradients=True))
+
+
+@pytest.mark.skipif(GPU, reason="tests the model")
+@on_hopper(("gdn", False), ("gdn", True))
+@pytest.mark.parametrize("omitted", ["fence", "barrier", "store_wait", "wait_group"])
+def test_the_model_notices_a_missing_wait(kind, op, omitted, monkeypatch):
+    monkeypatch.setattr(gluon_model.Program, omitted, lambda *_: None)
+    with pytest.raises(AssertionError, match="races"):
+        cases.results(op, make(kind, 1, batch=3, heads=(1, 1)), gradients=True)
+
+
+@pytest.mark.skipif(GPU, reason="tests the model")
+@on_hopper(("gdn", True))
+def test_the_model_notices_a_missing_arrival(kind, op, monkeypatch):
+    monkeypatch.setattr(gluon_model.Program, "arrive", lambda *_: None)
+    with pytest.raises(AssertionError, match="deadlock"):
+        op(**make(kind, 1, heads=(1, 1)))

@@ -1,0 +1,72 @@
+"""The MLA kernels compile for every target, with every Triton that we allow, and fit it."""
+
+import pytest
+import torch
+from fla_bundle import mla_decode_fwd
+from support.mla import meta_inputs
+from support.targets import NEWEST_TRITON, TARGETS, TRITONS, compile_elsewhere
+
+pytestmark = pytest.mark.targets
+
+SHAPES = {
+    "16 heads": {},
+    "32 heads": {"heads": 32, "page_size": 64},
+    "128 heads": {"heads": 128, "page_size": 480, "dtype": torch.float16},
+    "fp8": {"page_size": 16, "cache_dtype": torch.float8_e4m3fn},
+    "float32": {"dtype": torch.float32},
+    "wide": {"latent": 1024, "rope": 128},
+    "unaligned": {"latent": 500, "rope": 50},
+}
+EVERY_TRITON = pytest.mark.parametrize("triton", TRITONS)
+
+
+def launches(hardware, requests):
+    for route, shape in requests:
+        mla_decode_fwd(**meta_inputs(**SHAPES[shape]), backend=route)
+
+
+def compiled(arch, requests, triton):
+    """The decode kernel of each request."""
+    kernels = compile_elsewhere(arch, launches, requests, triton=triton)
+    assert "combine" in {kernel.name for kernel in kernels}
+    for kernel in kernels:
+        assert kernel.shared <= TARGETS[arch][1] * 1024, kernel.name
+    return [kernel for kernel in kernels if kernel.name != "combine"]
+
+
+@EVERY_TRITON
+def test_gfx950_uses_mfma_and_does_not_spill(triton):
+    gluon, portable = compiled("gfx950", [("gluon", "16 heads"), ("triton", "fp8")], triton)
+    assert (gluon.name, gluon.spilled) == ("attend_gfx950", 0)
+    assert "v_mfma_f32_16x16x32_bf16" in gluon.assembly and "global_load_lds_dwordx4" in gluon.assembly
+    assert "v_mfma" in portable.assembly
+
+
+@EVERY_TRITON
+def test_sm90_uses_wgmma(triton):
+    requests = [("gluon", shape) for shape in ("16 heads", "32 heads", "fp8", "128 heads")]
+    *gluon, portable = compiled("sm90", [*requests, ("triton", "32 heads")], triton)
+    assert [kernel.name for kernel in gluon] == ["attend_sm90"] * 3 + ["attend_sm90_wide"]
+    for kernel in gluon:
+        assert "wgmma" in kernel.assembly and "cp.async" in kernel.assembly and kernel.spilled <= 128
+    assert 2 * (gluon[2].shared + 1024) <= 228 * 1024, "two FP8 programs must fit on an SM"
+    assert gluon[0].spilled == gluon[1].spilled == 0
+    assert "cp.async" in portable.assembly
+
+
+@pytest.mark.parametrize(
+    ("arch", "shapes", "triton"),
+    [
+        ("sm80", ["16 heads", "fp8"], None),
+        ("sm89", ["128 heads", "fp8", "float32", "wide", "unaligned"], None),  # the least shared memory
+        ("sm90", ["fp8"], None),
+        ("sm100", ["128 heads"], None),
+        ("sm120", ["16 heads"], NEWEST_TRITON),
+        ("gfx942", ["128 heads", "float32", "unaligned"], None),
+        ("gfx942", ["16 heads"], NEWEST_TRITON),
+    ],
+)
+def test_the_triton_route_fits(arch, shapes, triton):
+    kernels = compiled(arch, [("triton", shape) for shape in shapes], triton)
+    assert len(kernels) == len(shapes)
+    assert ("mma" if arch.startswith("sm") else "v_mfma") in kernels[0].assembly

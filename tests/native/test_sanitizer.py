@@ -1,0 +1,92 @@
+"""Every kernel on ragged inputs, under compute-sanitizer's memcheck and racecheck.
+
+Each test starts a copy of this file under the tool.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+import torch
+
+if __name__ == "__main__":
+    from support.bundle import import_source_tree
+
+    import_source_tree()
+
+from support.bundle import ROOT
+from support.cards import this_card
+from support.every_kernel import SCENARIOS
+from support.kernel_sets import launches
+
+
+def findings(report):
+    """How many there are, but for those in Triton's own hand-over to a `warp_specialize` partition.
+
+    That is the first code of such a kernel: it reads which partition to run, and its arguments, after a barrier of
+    all threads. Racecheck reports those reads all the same.
+    """
+    count = int(re.search(r"SUMMARY: (\d+) (errors?|hazards?)", report)[1])
+    reads = re.findall(
+        r"Race reported between Read access at (?:gdn_fused_sm90|scan_sm90|summarise_sm90|attend_sm90_wide)\+(0x[0-9a-f]+)",
+        report,
+    )
+    return count - sum(int(offset, 16) < 0x800 for offset in reads)
+
+
+def test_only_the_hand_over_is_passed_over():
+    def report(*races):
+        lines = [f"Error: Race reported between {access} access at {place}" for access, place in races]
+        return "\n".join([*lines, f"RACECHECK SUMMARY: {len(races)} hazards displayed"])
+
+    assert findings(report()) == findings(report(("Read", "gdn_fused_sm90+0xe0"))) == 0
+    assert (
+        findings(report(("Read", "gdn_fused_sm90+0x8130"), ("Write", "gdn_fused_sm90+0xe0"), ("Read", "scan+0xe0")))
+        == 3
+    )
+    assert findings("ERROR SUMMARY: 1 error") == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_the_sanitizer_finds_nothing(scenario, tool):
+    kernels = SCENARIOS[scenario].kernels.split()
+    assert "every kernel was launched" in sanitized(tool, kernels, __file__, scenario)
+
+
+@pytest.mark.gpu
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("tests", ["chunked", "decoding or convolution or spare", "draft or query", "bad_page"])
+def test_no_bad_index_leads_outside_a_tensor(tests):
+    kernels = {name for scenario in SCENARIOS.values() for name in scenario.kernels.split()}
+    file = ROOT / "tests" / "native" / "test_bad_indices.py"
+    assert " passed" in sanitized("memcheck", kernels, "-m", "pytest", "-q", file, "-k", f"({tests}) and not torch")
+
+
+def sanitized(tool, kernels, *arguments):
+    """The output of Python with these arguments, in which the tool has found nothing."""
+    if not shutil.which("compute-sanitizer") or this_card().arch != "sm90":
+        pytest.skip("needs compute-sanitizer and sm90")
+    command = ["compute-sanitizer", "--tool", tool, "--print-limit", "0" if tool == "racecheck" else "8"]
+    command += [argument for name in kernels for argument in ("--kernel-name", f"kne={name}")]
+    # Without the allocator's cache, each tensor has bounds of its own.
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    done = subprocess.run([*command, sys.executable, *arguments], env=env, capture_output=True, text=True)
+    print(done.stdout[-6000:], done.stderr[-2000:])
+    assert done.returncode == 0
+    assert not findings(done.stdout)
+    return done.stdout
+
+
+if __name__ == "__main__":
+    run, backend, kernels = SCENARIOS[sys.argv[1]]
+    with launches() as ran:
+        run(backend)
+    torch.cuda.synchronize()
+    assert set(ran) == set(kernels.split()), set(ran)
+    print("every kernel was launched")

@@ -1,0 +1,1 @@
+"""The convolution's Triton kernels."""

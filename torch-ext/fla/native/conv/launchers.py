@@ -1,0 +1,143 @@
+"""Tiles and launches for the convolution's kernels."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..runtime.arithmetic import cdiv, next_power_of_2
+from ..runtime.launch import dependent_launch, launch
+from ..runtime.tracing import untraced
+from .call import ConvCall, empty_channels_last, span_of
+from .kernels.convolution import conv_backward_kernel, conv_forward_kernel
+from .kernels.numbering import NUMBERING_BLOCK, number_tokens
+from .kernels.transpose import conv_transpose_kernel
+from .kernels.update import conv_update_kernel
+
+
+class Tiling(NamedTuple):
+    warps: int
+    thread_channels: int
+    rows: int  # Tokens that are loaded at once.
+    most_tokens: int  # In a tile.
+
+
+FORWARD = Tiling(warps=2, thread_channels=4, rows=8, most_tokens=32)
+BACKWARD = Tiling(warps=2, thread_channels=4, rows=4, most_tokens=256)
+UPDATE_CHANNELS = 512  # Four for each thread.
+TRANSPOSE_BLOCK = 64
+
+
+def _plan(call: ConvCall, tiling: Tiling) -> tuple[int, int, int, dict[str, object]]:
+    """Tiles in the batch, programs for each tile, tokens in a tile, and the kernel's constants."""
+    (batch, channels, tokens), card = call.inputs.x.shape, call.hardware
+    lanes = 64 if card.kind == "rocm" else 32
+    long_window = span_of(call.inputs, call.options) > 4  # It would not fit in registers with as many channels.
+    block = tiling.warps * lanes * (2 if long_window else tiling.thread_channels)
+    blocks, tile_tokens = cdiv(channels, block), tiling.most_tokens
+    while tile_tokens > 16 and batch * tokens * blocks < 4 * card.sm_count * tile_tokens:
+        tile_tokens //= 2
+    constants = {**_filter_constants(call), "DILATION": call.options.dilation, "BD": block, "ROWS": tiling.rows}
+    return batch * cdiv(tokens, tile_tokens), blocks, tile_tokens, {**constants, "num_warps": tiling.warps}
+
+
+def _filter_constants(call: ConvCall) -> dict[str, Any]:
+    return {"W": call.inputs.weight.shape[1], "ACTIVATION": "silu" if call.options.activation else "none"}
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    """`x` [B, D, T] itself if its channels are contiguous, or else such a copy."""
+    stride_b, stride_d, stride_t = x.stride()
+    if stride_d == 1:
+        return x
+    y, (batch, channels, tokens) = empty_channels_last(x), x.shape
+    if stride_t != 1:
+        return y.copy_(x)
+    grid = (batch * cdiv(channels, TRANSPOSE_BLOCK) * cdiv(tokens, TRANSPOSE_BLOCK),)
+    launch(conv_transpose_kernel, x.device, grid, x, y, stride_b, stride_d, tokens, channels, BLOCK=TRANSPOSE_BLOCK)
+    return y
+
+
+def number_sequences(cu_seqlens: Tensor, tokens: int) -> Tensor:
+    seq_idx, grid = cu_seqlens.new_empty((1, tokens), dtype=torch.int32), (cdiv(tokens, NUMBERING_BLOCK.value),)
+    launch(number_tokens, seq_idx.device, grid, cu_seqlens.contiguous(), seq_idx, cu_seqlens.shape[0] - 1, tokens)
+    return seq_idx
+
+
+def _operands(call: ConvCall, numbered: Tensor | None = None) -> list[Tensor | None]:
+    """The weight, the bias, the history and `seq_idx`, all contiguous."""
+    x, weight, bias, history, cu_seqlens, seq_idx = call.inputs
+    if history is not None and history.shape[2] != (span := span_of(call.inputs, call.options)):
+        history = history[:, :, -int(span) :]
+    dense = [None if tensor is None else tensor.contiguous() for tensor in (weight, bias, history, seq_idx)]
+    if cu_seqlens is not None:
+        dense[3] = number_sequences(cu_seqlens, x.shape[2]) if numbered is None else numbered
+    return dense
+
+
+def forward_saving(call: ConvCall) -> tuple[tuple[Tensor], tuple[Tensor | None]]:
+    operands, x, y = _operands(call), _channels_last(call.inputs.x), empty_channels_last(call.inputs.x)
+    tiles, blocks, tile_tokens, constants = _plan(call, FORWARD)
+    sizes = x.stride(), x.shape[2], x.shape[1], tile_tokens
+    launch(conv_forward_kernel, x.device, (tiles * blocks,), x, *operands, y, *sizes, **constants)
+    return (y,), (None if call.inputs.cu_seqlens is None else operands[3],)
+
+
+def forward(call: ConvCall) -> tuple[Tensor]:
+    return forward_saving(call)[0]
+
+
+def backward(call: ConvCall, d_y: Tensor, numbered: Tensor | None = None) -> tuple[Tensor | None, ...]:
+    inputs, operands = call.inputs, _operands(call, numbered)
+    x, d_y, d_x = _channels_last(inputs.x), _channels_last(d_y), empty_channels_last(inputs.x)
+    (batch, channels, tokens), span = x.shape, span_of(inputs, call.options)
+    tiles, blocks, tile_tokens, constants = _plan(call, BACKWARD)
+    partials = x.new_empty((tiles, inputs.weight.shape[1] + 1, channels), dtype=torch.float32)
+    d_history = None if inputs.state is None else partials.new_zeros((batch, span, channels))
+    sizes = x.stride(), d_y.stride(), tokens, channels, tile_tokens
+    launch(
+        conv_backward_kernel,
+        x.device,
+        (tiles * blocks,),
+        x,
+        *operands,
+        d_y,
+        d_x,
+        d_history,
+        partials,
+        *sizes,
+        **constants,
+    )
+    totals, d_state = partials.sum(0), None
+    d_weight = totals[:-1].mT.to(inputs.weight.dtype, memory_format=torch.contiguous_format, copy=True)
+    if inputs.state is not None and d_history is not None:
+        d_state = untraced(F.pad, d_history.mT, (inputs.state.shape[2] - span, 0))
+    return d_x, d_weight, None if inputs.bias is None else totals[-1].to(inputs.bias.dtype), d_state, None, None
+
+
+def update(call: ConvCall) -> tuple[Tensor]:
+    x, weight, bias, state = call.inputs[:4]
+    assert state is not None
+    (batch, channels, tokens), length, y = x.shape, int(state.shape[2]), empty_channels_last(x)
+    launch(
+        conv_update_kernel,
+        x.device,
+        (batch * cdiv(channels, UPDATE_CHANNELS),),
+        x,
+        state,
+        weight.contiguous(),
+        None if bias is None else bias.contiguous(),
+        y,
+        x.stride(),
+        state.stride(),
+        tokens,
+        channels,
+        L=length,
+        BD=UPDATE_CHANNELS,
+        BL=next_power_of_2(max(length, int(weight.shape[1]))),
+        DENSE_STATE=state.stride()[1:] == (length, 1),
+        **_filter_constants(call),
+        **dependent_launch(call.hardware),
+    )
+    return (y,)

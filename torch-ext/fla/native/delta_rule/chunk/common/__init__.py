@@ -1,0 +1,1 @@
+"""Kernel code that every kernel set shares."""

@@ -1,0 +1,1 @@
+"""The kernel set in plain Triton, which runs on every card and in the interpreter."""

@@ -1,0 +1,188 @@
+"""GDN's `prepare` for unit keys in 16 bits: one warp keeps a chunk's triangles in registers, as 16 x 16 tiles.
+
+It skips the zero half of each triangle and never waits at a barrier, and the value heads of a qk head share their Gram
+matrices. So it inverts without the gate and applies the decay afterwards, which needs unit keys to stay in range.
+That order also keeps a repeated key's entries of A equal: with the decay, each diagonal would round in its own way.
+"""
+
+import triton
+import triton.language as tl
+
+from ..common import records
+from ..common.places import CHUNK, find_chunk
+from ..common.steps import (
+    BETA_GAIN,
+    Gates,
+    activate_gate,
+    inverse_norm,
+    load_beta,
+    load_raw_gate,
+    running_gate,
+    two_terms,
+    with_gain,
+)
+from ..common.tokens import first_row
+
+_KEY_BLOCK = tl.constexpr(64)  # channels loaded at a time
+
+
+@triton.jit
+def _times_transpose(x, y, acc=None, DTYPE: tl.constexpr = tl.float16):
+    """x @ y.T. A plain y.T would go through shared memory."""
+    return tl.dot(x, y.reshape(16, 2, 8).permute(1, 2, 0).reshape(16, 16), acc, out_dtype=DTYPE)
+
+
+@triton.jit
+def _quarters(x):
+    even, odd = x.reshape(2, 2, 16).permute(2, 0, 1).split()
+    a, c = even.split()
+    b, d = odd.split()
+    return a, b, c, d
+
+
+@triton.jit
+def _join(x):
+    return tl.join(tl.join(x[0], x[1]), tl.join(x[2], x[3]))
+
+
+@triton.jit
+def _store_strip(Triangles, record, tiles):
+    """Stores 16 rows of a triangle, given the tiles from its diagonal on."""
+    ZEROS: tl.constexpr = 4 - len(tiles)
+    for _ in tl.static_range(ZEROS):
+        tiles = (tl.zeros_like(tiles[0]),) + tiles
+    records.store_triangle(Triangles, record, _join(tiles).permute(0, 3, 2, 1).reshape(16, CHUNK), 16 * ZEROS)
+
+
+@triton.jit
+def _gram_tiles(Q, K, at, h, HEADS: tl.constexpr, ACT: tl.constexpr):
+    """The lower tiles of the normalised -K K^T and Q K^T, and the inverse norms of k and q."""
+    row, column = tl.arange(0, 16)[:, None], tl.arange(0, 16)[None, :]
+    z = tl.zeros((16, 16), tl.float32)
+    kk = ((z,), (z, z), (z, z, z), (z, z, z, z))
+    qk = ((z,), (z, z), (z, z, z), (z, z, z, z))
+    qq = (z, z, z, z)
+    o_key = tl.arange(0, _KEY_BLOCK)[None, :]
+    p_k, p_q = first_row(K, at, h), first_row(Q, at, h)
+    for d in tl.range(0, HEADS.key_size, _KEY_BLOCK, num_stages=2):
+        k, kk_next, qk_next, qq_next = (), (), (), ()
+        for i in tl.static_range(4):
+            m_tile = 16 * i + row < at.left
+            if HEADS.key_size % _KEY_BLOCK:
+                m_tile &= d + o_key < HEADS.key_size
+            k += (tl.load(p_k + d + 16 * i * K.token_stride + (row * K.token_stride + o_key), m_tile, 0.0),)
+            q = tl.load(p_q + d + 16 * i * Q.token_stride + (row * Q.token_stride + o_key), m_tile, 0.0)
+            kk_row, qk_row = (), ()
+            for j in tl.static_range(i + 1):
+                kk_row += (tl.dot(k[i], k[j].T, kk[i][j]),)
+                qk_row += (tl.dot(q, k[j].T, qk[i][j]),)
+            kk_next += (kk_row,)
+            qk_next += (qk_row,)
+            qq_next += (tl.dot(q, q.T, qq[i]),)
+        kk, qk, qq = kk_next, qk_next, qq_next
+    kk_unit, qk_unit, k_norm, q_norm = (), (), (), ()
+    for i in tl.static_range(4):
+        k_norm += (inverse_norm(tl.sum(tl.where(row == column, kk[i][i], 0.0), 1), ACT),)
+        q_norm += (inverse_norm(tl.sum(tl.where(row == column, qq[i], 0.0), 1), ACT),)
+        kk_row, qk_row = (), ()
+        for j in tl.static_range(i + 1):
+            p = qk[i][j] * q_norm[i][:, None] * k_norm[j][None, :]
+            if i == j:
+                p = tl.where(row >= column, p, 0.0)
+            kk_row += ((kk[i][j] * -k_norm[i][:, None] * k_norm[j][None, :]).to(tl.float16),)
+            qk_row += (p.to(tl.float16),)
+        kk_unit += (kk_row,)
+        qk_unit += (qk_row,)
+    return (
+        kk_unit,
+        qk_unit,
+        _join(k_norm).permute(2, 1, 0).reshape(CHUNK),
+        _join(q_norm).permute(2, 1, 0).reshape(CHUNK),
+    )
+
+
+@triton.jit
+def _invert_tile(a_t):
+    """(I - strict_lower(a))^-1 and its transpose, from a^T, by merging blocks of 1, 2, 4 and then 8."""
+    row, column = tl.arange(0, 16)[:, None], tl.arange(0, 16)[None, :]
+    eye = (row == column).to(tl.float16)
+    inverse_t = a_t * ((row % 2 == 0) & (column == row + 1)).to(tl.float16) + eye
+    inverse = _times_transpose(eye, inverse_t)
+    for level in tl.static_range(1, 4):
+        corner = ((row >> level) == (column >> level) + 1) & ((row >> level) % 2 == 1)
+        y = _times_transpose(inverse, a_t) * corner.to(tl.float16)
+        inverse, inverse_t = _times_transpose(y, inverse_t, inverse), _times_transpose(inverse_t, y, inverse_t)
+    return inverse, inverse_t
+
+
+@triton.jit(do_not_specialize=["n_tokens"])
+def prepare_gdn_in_a_warp(
+    Q,
+    K,
+    G,
+    ALog,
+    DtBias,
+    Beta,
+    Mixers,
+    Inverses,
+    Scales,
+    Chunks,
+    n_tokens,
+    scale,
+    HEADS: tl.constexpr,
+    ACT: tl.constexpr,
+    BACKWARD: tl.constexpr,
+):
+    """One program for each chunk and qk head."""
+    GROUP: tl.constexpr = HEADS.HV // HEADS.H
+    DTYPE: tl.constexpr = Mixers.dtype.element_ty
+    at, h = find_chunk(Chunks, tl.program_id(0) // HEADS.H, n_tokens), tl.program_id(0) % HEADS.H
+    if at.left <= 0:
+        return
+    g_next = activate_gate(load_raw_gate(Gates(G, ALog, DtBias), at, h * GROUP, 0, 1, HEADS), ACT)
+    beta_next = load_beta(Beta, at, h * GROUP, ACT)
+    kk, qk, k_norm, q_norm = _gram_tiles(Q, K, at, h, HEADS, ACT)
+    eye = (tl.arange(0, 16)[:, None] == tl.arange(0, 16)[None, :]).to(tl.float16)
+    for member in range(GROUP):
+        record = tl.program_id(0) * GROUP + member
+        gate, total = running_gate(g_next)
+        records.store_gdn_scales(Scales, record, gate, total, beta_next, k_norm, q_norm, scale, BACKWARD, HEADS)
+        gates, betas = _quarters(gate), _quarters(beta_next)
+        if GROUP > 1:  # loaded a head ahead, as nothing else hides the wait
+            hv_next = h * GROUP + tl.minimum(member + 1, GROUP - 1)
+            g_next = activate_gate(load_raw_gate(Gates(G, ALog, DtBias), at, hv_next, 0, 1, HEADS), ACT)
+            beta_next = load_beta(Beta, at, hv_next, ACT)
+        diagonal, diagonal_t = (), ()
+        for i in tl.static_range(4):
+            inverse, inverse_t = _invert_tile(kk[i][i] * betas[i].to(tl.float16)[:, None])
+            diagonal += (inverse,)
+            diagonal_t += (inverse_t,)
+        for j in tl.static_range(4):
+            # Forward substitution down tile column j: t is tile (i, j) of the ungated T, transposed, and
+            # written[i - j] that of beta T, which raised[i - j] has with beta's gain.
+            written, raised, mixer_strip, inverse_strip, remainder_strip = (), (), (), (), ()
+            for i in tl.static_range(j, 4):
+                if i == j:
+                    t = diagonal_t[j]
+                else:
+                    t = tl.zeros((16, 16), tl.float16)
+                    for p in tl.static_range(j, i):
+                        t = _times_transpose(written[p - j], kk[i][p], t)
+                    t = _times_transpose(t, diagonal[i])
+                written += (t * betas[i].to(tl.float16)[None, :],)
+                raised += (t * with_gain(betas[i]).to(tl.float16)[None, :],)
+                mixer = tl.zeros((16, 16), tl.float32)
+                for p in tl.static_range(j, i + 1):
+                    mixer = _times_transpose(raised[p - j], qk[i][p], mixer, tl.float32)
+                gap = gates[i][None, :] - gates[j][:, None]
+                if i == j:
+                    gap = tl.where(tl.arange(0, 16)[None, :] > tl.arange(0, 16)[:, None], gap, 0.0)
+                decay = tl.exp2(gap)
+                mixer_strip += ((mixer * decay * (scale / BETA_GAIN)).to(DTYPE),)
+                # The product with I widens to float32 in fewer instructions and registers than a cast.
+                high, low = two_terms(_times_transpose(t, eye, None, tl.float32) * decay, DTYPE)
+                inverse_strip += (high,)
+                remainder_strip += (low,)
+            _store_strip(Mixers, record, mixer_strip)
+            _store_strip(Inverses, 2 * record, inverse_strip)
+            _store_strip(Inverses, 2 * record + 1, remainder_strip)

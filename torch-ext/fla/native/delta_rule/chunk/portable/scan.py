@@ -1,0 +1,108 @@
+"""The sequential half: one program for each segment, value head and block of value channels."""
+
+import triton
+import triton.language as tl
+
+from ..common.places import CHUNK, Segment, find_segment
+from ..common.states import state_tile, summary_entries
+from ..common.steps import halves
+from .walk import walk_backward, walk_forward, walk_map
+
+
+@triton.jit(do_not_specialize=["n_tokens", "span", "has_start", "has_end"])
+def scan(
+    Q,
+    K,
+    V,
+    Mixers,
+    Inverses,
+    Scales,
+    Tiles,
+    O,
+    States,
+    Errors,
+    Start,
+    SegmentStarts,
+    End,
+    Segments,
+    n_tokens,
+    span,
+    has_start,
+    has_end,
+    HEADS: tl.constexpr,
+    BV: tl.constexpr,
+    STAGES: tl.constexpr,
+    V_FIRST: tl.constexpr,
+    REVERSE: tl.constexpr,
+):
+    """Start and End have a state for each sequence, and SegmentStarts for each segment of a split one. Whether they are
+    used is decided at run time, so that neither an initial state nor the time split costs a compilation. In reverse, V
+    is dO and O is dV."""
+    BLOCKS: tl.constexpr = HEADS.padded_value_size // BV
+    index, row = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * BV
+    hv = index % HEADS.HV
+    sequence, at, first_chunk, place = find_segment(Segments, index // HEADS.HV, n_tokens, span)
+    if place < 0:
+        return
+    segment = Segment(at, first_chunk, tl.minimum(tl.cdiv(at.left, CHUNK), span), hv, row)
+    is_split = (place > 0) | (at.left > span * CHUNK)
+    source, source_index = tl.where(is_split, SegmentStarts, Start), tl.where(is_split, index, sequence * HEADS.HV + hv)
+    p_state, m_state = state_tile(tl.multiple_of(source, 16), source_index, row, BV, V_FIRST, HEADS)
+    s = tl.load(p_state, m_state & (is_split | (has_start != 0)), 0.0)
+    if REVERSE:
+        s = walk_backward(s, segment, Q, K, V, Mixers, Inverses, Scales, Tiles, O, States, HEADS, STAGES)
+        ends = place == 0
+    else:
+        s = walk_forward(
+            s, segment, Q, K, V, Mixers, Inverses, Scales, Tiles, O, States, Errors, HEADS, STAGES, V_FIRST
+        )
+        ends = at.left <= span * CHUNK
+    if ends & (has_end != 0):
+        p_state, m_state = state_tile(End, sequence * HEADS.HV + hv, row, BV, V_FIRST, HEADS)
+        tl.store(p_state, s, m_state)
+
+
+@triton.jit(do_not_specialize=["n_tokens", "span", "ends_from"])
+def summarise(
+    Q,
+    K,
+    V,
+    Mixers,
+    Inverses,
+    Scales,
+    Tiles,
+    Offsets,
+    Maps,
+    Segments,
+    n_tokens,
+    span,
+    ends_from,
+    HEADS: tl.constexpr,
+    BV: tl.constexpr,
+    STAGES: tl.constexpr,
+):
+    """One program for each segment, value head and [BV, BV] block of C. Without Maps, V is dO, and a program finds BV
+    rows of D^T. The segment at which a walk would end is left out unless its place is `ends_from` or later."""
+    BK: tl.constexpr = HEADS.padded_key_size
+    ACROSS: tl.constexpr = HEADS.padded_value_size // BV
+    BLOCKS: tl.constexpr = ACROSS if Maps is None else ACROSS * (BK // BV)
+    index, block = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS
+    _, at, first_chunk, place = find_segment(Segments, index // HEADS.HV, n_tokens, span)
+    ends = place == 0 if Maps is None else at.left <= span * CHUNK
+    if (place < 0) | (ends & (place < ends_from)):
+        return
+    segment = Segment(at, first_chunk, tl.minimum(tl.cdiv(at.left, CHUNK), span), index % HEADS.HV, block % ACROSS * BV)
+    o_value, o_key = segment.row + tl.arange(0, BV), tl.arange(0, BK)[None, :]
+    if Maps is None:
+        d = tl.zeros((BV, BK), tl.float32)
+        d = walk_backward(d, segment, Q, K, V, Mixers, Inverses, Scales, Tiles, None, None, HEADS, STAGES)
+        tl.store(summary_entries(Offsets, index, o_value[:, None], o_key, HEADS.padded_value_size, HEADS), d)
+    else:
+        o_row = block // ACROSS * BV + tl.arange(0, BV)[:, None]
+        m, c = walk_map((o_row == o_key).to(tl.float32), segment, K, V, Inverses, Scales, Tiles, HEADS, STAGES)
+        tl.store(summary_entries(Offsets, index, o_value[None, :], o_row, HEADS.padded_value_size, HEADS), c)
+        if block % ACROSS == 0:
+            p_map = Maps + tl.cast(index, tl.int64) * (2 * BK * BK) + (o_row * BK + o_key)
+            high, low = halves(m, Maps.dtype.element_ty)
+            tl.store(p_map, high)
+            tl.store(p_map + BK * BK, low)

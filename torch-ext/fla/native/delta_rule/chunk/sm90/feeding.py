@@ -1,0 +1,214 @@
+"""The ring of shared memory through which GDN's walks get their chunks and hand back their results.
+
+A warp group of its own runs `feed`, so that the walk issues no copy. The copy engine brings q, k and v, and `cp.async`
+the workspace, as it fills in a triangle's zeros. The walk begins with `wait_until_filled`. Each step calls
+`wait_for_tiles`, then `claim_results` before it writes one, and `release` at its end.
+"""
+
+from typing import Any, NamedTuple
+
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier, tma
+
+from ....device.hopper import MATRIX, VECTOR, cp_async, fence_and_sync, named_barrier
+from ....device.wgmma import to_16_bits, to_float32
+from ..common import records
+from ..common.places import CHUNK, Place, later
+from .copies import HEAD, allocate, load_chunk, matrix, new_barriers, store_chunk, store_rows
+from .square import whole_rows
+
+_DECAY = gl.constexpr(192)  # its place among a stage's scales, after the workspace's first three vectors
+# Named barriers. READY: the results' tiles are free, and the next step's workspace has come. DONE: a step has ended.
+_FILLED, _READY, _DONE = gl.constexpr(7), gl.constexpr(8), gl.constexpr(9)
+
+
+class Ring(NamedTuple):
+    """All but the last two have a buffer for each stage. One that a walk lacks is another name for `k`."""
+
+    q: Any
+    k: Any
+    v: Any
+    barriers: Any
+    mixers: Any
+    inverses: Any
+    remainders: Any
+    scales: Any
+    result: Any  # a chunk of O, dV or the errors
+    state: Any
+
+
+@gluon.jit
+def _triangles(STAGES: gl.constexpr):
+    return gl.allocate_shared_memory(gl.bfloat16, [STAGES, CHUNK, CHUNK], MATRIX)
+
+
+@gluon.jit
+def _copy_triangle(tile, Triangles, record, exists):
+    LAYOUT: gl.constexpr = whole_rows(gl.num_warps())
+    row, column = gl.arange(0, CHUNK, gl.SliceLayout(1, LAYOUT)), gl.arange(0, CHUNK, gl.SliceLayout(0, LAYOUT))
+    p_triangle, m_triangle = records.triangle_entries(Triangles, record, row[:, None], column[None, :])
+    cp_async(tile, p_triangle, m_triangle & exists, cache_modifier=".cg")
+
+
+@gluon.jit
+def _chunk_at(segment, step, REVERSE: gl.constexpr, HEADS: gl.constexpr):
+    """The place and the record of a step's chunk. Past the last step, no token is left."""
+    start, first_chunk, chunks, hv, _ = segment
+    chunk = chunks - 1 - step if REVERSE else step
+    at = later(start, chunk)
+    return Place(at.batch, at.first, gl.where(step < chunks, at.left, 0)), (first_chunk + chunk) * HEADS.HV + hv
+
+
+@gluon.jit
+def _start_tiles(ring, segment, step, Q, K, V, REVERSE: gl.constexpr, HEADS: gl.constexpr):
+    stage, hv, at = step % ring.k.shape[0], segment.hv, _chunk_at(segment, step, REVERSE, HEADS)[0]
+    barrier, h = ring.barriers.index(stage), hv // (HEADS.HV // HEADS.H)
+    mbarrier.expect(barrier, 2 * CHUNK * ((HEAD if Q is None else 2 * HEAD) + V.block_shape[-1]), pred=at.left > 0)
+    load_chunk(K, at, h, barrier, ring.k.index(stage))
+    load_chunk(V, at, hv, barrier, ring.v.index(stage), segment.row)
+    if Q is not None:
+        load_chunk(Q, at, h, barrier, ring.q.index(stage))
+
+
+@gluon.jit
+def _start_workspace(ring, segment, step, Q, work, REVERSE: gl.constexpr, HEADS: gl.constexpr):
+    Mixers, Inverses, Scales = work
+    at, record = _chunk_at(segment, step, REVERSE, HEADS)
+    stage, exists = step % ring.k.shape[0], at.left > 0
+    if Q is not None:
+        _copy_triangle(ring.mixers.index(stage), Mixers, record, exists)
+    _copy_triangle(ring.inverses.index(stage), Inverses, 2 * record, exists)
+    _copy_triangle(ring.remainders.index(stage), Inverses, 2 * record + 1, exists)
+    entry = gl.arange(0, 256, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    p_scales = records.decay_of(Scales, record, HEADS) + gl.where(entry < _DECAY, HEADS.decay_size + entry, 0)
+    cp_async(ring.scales.index(stage), p_scales, (entry <= _DECAY) & exists)
+    async_copy.commit_group()
+
+
+@gluon.jit
+def new_ring(Q, K, V, O, States, Errors, STAGES: gl.constexpr):
+    k = allocate(K, STAGES)
+    q, mixers, result, state = k, k, k, k
+    if Q is not None:
+        q, mixers = allocate(Q, STAGES), _triangles(STAGES)
+    if O is not None:
+        result = allocate(O)
+    if Errors is not None:
+        result = allocate(Errors)
+    if States is not None:
+        state = allocate(States)
+    v, barriers, inverses, remainders = (
+        allocate(V, STAGES),
+        new_barriers(STAGES),
+        _triangles(STAGES),
+        _triangles(STAGES),
+    )
+    scales = gl.allocate_shared_memory(gl.float32, [STAGES, 256], VECTOR)
+    ring = Ring(q, k, v, barriers, mixers, inverses, remainders, scales, result, state)
+    fence_and_sync()
+    return ring
+
+
+@gluon.jit
+def _land():
+    """Lets the tensor cores see the workspace. The fence waits for every `cp.async`, so no later one may have begun."""
+    async_copy.wait_group(0)
+    fence_and_sync()
+
+
+@gluon.jit
+def mantissa(x):
+    """The factor from 1 to 2 by which a positive `x` differs from a power of two."""
+    return (x.to(gl.int32, bitcast=True) & 0x007FFFFF | 0x3F800000).to(gl.float32, bitcast=True)
+
+
+@gluon.jit
+def _divide_values(ring, segment, step):
+    """Each token's by the mantissa of its K_SCALE, for `_walk_map`."""
+    if step < segment.chunks:
+        LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0])
+        stage = wait_for_tiles(ring, step)
+        for first in gl.static_range(0, CHUNK, 16):
+            k_scale = ring.scales.index(stage).slice(64 * records.K_SCALE + first, 16).load(gl.SliceLayout(1, LAYOUT))
+            rows = matrix(ring.v.index(stage)).slice(first, 16)
+            rows.store(to_16_bits(to_float32(rows.load(LAYOUT)) * (1 / mantissa(k_scale))[:, None]))
+        fence_and_sync()
+
+
+@gluon.jit
+def _barrier(HOW: gl.constexpr, barrier, ring):
+    named_barrier(HOW, barrier, gl.constexpr(2 * ring.v.shape[-1] + 128))
+
+
+@gluon.jit
+def feed(ring, segment, Q, K, V, work, O, States, Errors, REVERSE: gl.constexpr, HEADS: gl.constexpr):
+    """`work` is (Mixers, Inverses, Scales)."""
+    STAGES: gl.constexpr = ring.k.shape[0]
+    for first in range(STAGES):
+        _start_tiles(ring, segment, first, Q, K, V, REVERSE, HEADS)
+        _start_workspace(ring, segment, first, Q, work, REVERSE, HEADS)
+    _land()
+    IS_MAP: gl.constexpr = REVERSE and Q is None
+    if IS_MAP:
+        for early in range(2):
+            _divide_values(ring, segment, early)
+    _barrier("arrive", _FILLED, ring)
+    for step in tl.range(segment.chunks, disable_licm=True):
+        _barrier("arrive", _READY, ring)
+        _barrier("sync", _DONE, ring)
+        at, record = _chunk_at(segment, step, REVERSE, HEADS)
+        if O is not None:
+            store_chunk(O, at, segment.hv, ring.result, segment.row)
+        if Errors is not None:
+            store_rows(Errors, record, ring.result, segment.row)
+        if States is not None:
+            store_rows(States, record, ring.state, segment.row)
+        _start_tiles(ring, segment, step + STAGES, Q, K, V, REVERSE, HEADS)
+        if STAGES > 2:
+            _land()
+            if IS_MAP:
+                _divide_values(ring, segment, step + 2)
+        _start_workspace(ring, segment, step + STAGES, Q, work, REVERSE, HEADS)
+        if STAGES == 2:
+            _land()
+        tma.store_wait(0)
+    async_copy.wait_group(0)
+
+
+@gluon.jit
+def wait_until_filled(ring):
+    _barrier("sync", _FILLED, ring)
+
+
+@gluon.jit
+def wait_for_tiles(ring, step):
+    """Returns the step's stage."""
+    STAGES: gl.constexpr = ring.k.shape[0]
+    mbarrier.wait(ring.barriers.index(step % STAGES), step // STAGES & 1)
+    return step % STAGES
+
+
+@gluon.jit
+def claim_results(ring):
+    _barrier("sync", _READY, ring)
+
+
+@gluon.jit
+def release(ring, HAS_RESULTS: gl.constexpr):
+    """Every product must be done. With one unfinished, the fence also crashes ptxas 12.8."""
+    if HAS_RESULTS:
+        fence_async_shared()
+    _barrier("arrive", _DONE, ring)
+
+
+@gluon.jit
+def by_token(ring, stage, WHICH: gl.constexpr, LAYOUT: gl.constexpr):
+    """One of the workspace's first three vectors, as a row."""
+    return ring.scales.index(stage).slice(64 * WHICH, 64).load(gl.SliceLayout(0, LAYOUT))[None, :]
+
+
+@gluon.jit
+def decay(ring, stage, LAYOUT: gl.constexpr):
+    return ring.scales.index(stage).slice(_DECAY, 1).load(gl.SliceLayout(0, LAYOUT))[None, :]

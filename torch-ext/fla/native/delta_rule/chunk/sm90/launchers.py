@@ -1,0 +1,139 @@
+"""Hopper's kernel set. A stage for which it has no kernel of its own is the portable one."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from triton.experimental.gluon import language as gl
+
+from ....runtime.launch import Descriptor, launch
+from ..arguments import is_addressable, row_blocks, strided, token_tiles
+from ..common.states import Scanned
+from ..kernel_set import Gradients, Job, KernelSet, Scan, Summary, Tiling, launch_scan, launch_summary
+from ..plan import Plan
+from ..portable import launchers as portable
+from .copies import HEAD
+from .gdn_fused import gdn_fused_sm90
+from .gdn_gradients import gdn_gradients_sm90
+from .gdn_walk import scan_sm90, summarise_sm90
+from .kda_gradients import kda_gradients_sm90
+from .kda_prepare import prepare_kda_sm90
+
+
+def _for_gluon(descriptor: Descriptor) -> Descriptor:
+    layout = gl.NVMMASharedLayout(128, 8 * descriptor.base.itemsize, rank=len(descriptor.shape))
+    return descriptor._replace(gluon_layout=layout)
+
+
+def _tiles(job: Job, tensor: Tensor | None, width: int = HEAD.value) -> Descriptor | None:
+    """For `load_chunk` and `store_chunk`. An input that is not aligned is copied."""
+    if tensor is None:
+        return None
+    aligned = tensor if is_addressable(tensor) else tensor.clone(memory_format=torch.contiguous_format)
+    return _for_gluon(token_tiles(aligned, width, job.is_packed))
+
+
+def _rows(matrix: Tensor | None, rows: int = HEAD.value) -> Descriptor | None:
+    """For `load_rows` and `store_rows`."""
+    return None if matrix is None else _for_gluon(row_blocks(matrix, rows))
+
+
+def _prepare_kda(job: Job) -> None:
+    portable.launch_preparation(prepare_kda_sm90, job, job.plan.heads.HV, job.work)
+
+
+def _walk_tiling(is_wide: bool, reads_queries: bool) -> tuple[Tiling, dict[str, Any]]:
+    """Two stages already overlap. Four more warps feed the walk, and leave it most of their registers."""
+    if is_wide:
+        return Tiling(128, 2 if reads_queries else 3, 8), {"maxnreg": 168, "launch_pdl": True}
+    return Tiling(64, 3, 4), {"maxnreg": 144, "launch_pdl": True}
+
+
+def _operands(job: Job, values: Tensor, reads_queries: bool, tiling: Tiling) -> tuple[Any, ...]:
+    q, k, v = _tiles(job, job.x.q if reads_queries else None), _tiles(job, job.x.k), _tiles(job, values, tiling.rows)
+    return q, k, v, *job.work
+
+
+def _summarise_gdn(job: Job, summary: Summary) -> None:
+    tiling, options = _walk_tiling(True, summary.d_o is not None)
+    operands = _operands(job, job.x.v if summary.d_o is None else summary.d_o, summary.d_o is not None, tiling)
+    launch_summary(summarise_sm90, job, summary, tiling, operands, **options)
+
+
+def _scan_gdn(job: Job, scan: Scan) -> None:
+    if scan.states is not None and not scan.is_backward:  # Only that one stores states in the caller's layout.
+        return portable.scan(job, scan)
+    tiling, options = _walk_tiling(job.plan.fills_gpu, scan.out is not None)
+    results = _tiles(job, scan.out, tiling.rows), _rows(scan.states, tiling.rows), _rows(scan.errors, tiling.rows)
+    operands = _operands(job, scan.values, scan.out is not None, tiling)
+    launch_scan(scan_sm90, job, scan, tiling, (*operands, *results), **options)
+
+
+def _prepare_and_scan_gdn(job: Job, scan: Scan) -> None:
+    if scan.reverse:
+        return _scan_gdn(job, scan)
+    x, plan, work = job.x, job.plan, job.work
+    launch(
+        gdn_fused_sm90,
+        x.q.device,
+        (plan.sequences * plan.heads.HV,),
+        *(_tiles(job, tensor) for tensor in (x.q, x.k, x.v)),
+        *job.gate_arguments(),
+        _tiles(job, scan.out),
+        _rows(scan.states),
+        _rows(scan.errors),
+        *((work.mixers, work.inverses, work.scales) if scan.is_backward else (None,) * 3),
+        *(work.scales if states is None else states for states in (scan.start, scan.end)),
+        job.tables.segments,
+        job.tokens,
+        plan.span,
+        int(scan.start is not None),
+        int(scan.end is not None),
+        job.scale,
+        HEADS=plan.heads,
+        ACT=plan.activations,
+        V_FIRST=job.v_first,
+        num_warps=8,
+        maxnreg=168,
+        launch_pdl=True,
+    )
+
+
+def _gradients(job: Job, scanned: Scanned, found: Gradients) -> None:
+    x, plan, heads = job.x, job.plan, job.plan.heads
+    items, (g, *other_gates) = plan.chunks * heads.H, job.gate_arguments()
+    launch(
+        kda_gradients_sm90 if heads.per_channel else gdn_gradients_sm90,
+        x.q.device,
+        (min(items, plan.hardware.sm_count),),
+        _tiles(job, scanned.d_o),
+        _tiles(job, scanned.d_v),
+        *map(_rows, (scanned.errors, scanned.states, scanned.d_states)),
+        _tiles(job, x.q),
+        _tiles(job, x.k),
+        _tiles(job, x.g) if heads.per_channel else g,
+        *other_gates,
+        job.work.scales,
+        _tiles(job, found.d_q),
+        _tiles(job, found.d_k),
+        strided(found.d_g),
+        strided(found.d_beta),
+        found.parameter_sums,
+        job.tables.chunks,
+        job.tokens,
+        items,
+        job.scale,
+        HEADS=heads,
+        ACT=plan.activations,
+        num_warps=8,
+    )
+
+
+def kernel_set(plan: Plan) -> KernelSet:
+    if plan.heads.per_channel:
+        prepare = _prepare_kda if plan.activations.l2norm else portable.prepare
+        gradients = _gradients if plan.heads.HV == plan.heads.H else portable.gradients
+        return KernelSet(prepare, portable.summarise, portable.scan, gradients)
+    if plan.may_fuse and plan.activations.l2norm:
+        return KernelSet(None, _summarise_gdn, _prepare_and_scan_gdn, _gradients)
+    return KernelSet(portable.prepare, _summarise_gdn, _scan_gdn, _gradients)

@@ -1,0 +1,56 @@
+"""A packed call's tables of chunks and segments, and clearing the tokens outside its sequences."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...runtime.arithmetic import cdiv
+from ...runtime.launch import dependent_launch, launch
+from .common import tables as kernels
+from .common.places import TABLE_FIELDS
+from .plan import Plan
+
+
+class Tables(NamedTuple):
+    """Both are None unless the call is packed."""
+
+    chunks: Tensor | None = None
+    segments: Tensor | None = None
+
+
+def make_tables(plan: Plan, cu_seqlens: Tensor | None, tokens: int) -> Tables:
+    if cu_seqlens is None:
+        return Tables()
+    sizes = plan.chunks * TABLE_FIELDS.value, plan.segments * TABLE_FIELDS.value
+    tables = Tables(*(cu_seqlens.new_empty((size,), dtype=torch.int32) for size in sizes))
+    grid, counts = (cdiv(plan.chunks, kernels.SLOT_BLOCK.value), 2), (plan.span, plan.chunks, plan.segments)
+    launch(kernels.fill_tables, cu_seqlens.device, grid, cu_seqlens, *tables, plan.sequences, tokens, *counts)
+    return tables
+
+
+def clear_padding(
+    plan: Plan, cu_seqlens: Tensor | None, by_token: tuple[Tensor, ...], states: Tensor | None, by_chunk: Tensor | None
+) -> None:
+    """The last launch of a packed call, on all of its results."""
+    if cu_seqlens is None:
+        return
+    tokens, heads = by_token[0].shape[1], plan.heads
+    launch(
+        kernels.clear_padding,
+        cu_seqlens.device,
+        (plan.hardware.sm_count,),
+        by_token,
+        cu_seqlens.new_empty((0,), dtype=torch.float32) if states is None else states,  # One kernel serves both.
+        by_chunk,
+        cu_seqlens,
+        plan.sequences,
+        tokens,
+        0 if states is None else plan.sequences,
+        plan.chunks,
+        WIDTHS=tuple(math.prod(tensor.shape[2:]) for tensor in by_token),
+        STATE_WIDTH=heads.HV * heads.key_size * heads.value_size,
+        CHUNK_WIDTH=0 if by_chunk is None else by_chunk.numel() // plan.chunks,
+        **dependent_launch(plan.hardware),
+    )

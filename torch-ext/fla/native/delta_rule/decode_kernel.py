@@ -1,0 +1,169 @@
+"""The recurrence token by token, with the state in registers. It is bound by one read and one write of the state."""
+
+import triton
+import triton.language as tl
+
+from ..device.activations import log_gate, write_strength
+from ..device.bounds import bounds_are_valid
+from ..device.dependent_launch import wait_for_previous_kernel
+
+
+@triton.jit
+def _channels(tensor, strides, batch, t, head, channels, mask):
+    """Some channels of one token's head."""
+    start = batch * strides[0] + t * strides[1] + head * strides[2]
+    return tl.load(tensor + start + channels.to(tl.int64) * strides[3], mask, other=0)
+
+
+@triton.jit
+def _scalar(tensor, strides, batch, t, head, mask):
+    """One token's value for a head. `strides` are 16 times the real ones: see `decode.py`."""
+    return tl.load(tensor + ((batch * strides[0] + t * strides[1] + head * strides[2]) >> 4), mask, other=0)
+
+
+@triton.jit
+def _token(tensors, strides, at, t, wanted, PER_CHANNEL: tl.constexpr):
+    """q, k, v, g and beta as they are stored. A cast here would make each load wait for the one before it."""
+    batch, qk_head, head, o_k, m_k, o_v, m_v = at
+    q = _channels(tensors[0], strides[0], batch, t, qk_head, o_k, m_k & wanted)
+    k = _channels(tensors[1], strides[1], batch, t, qk_head, o_k, m_k & wanted)
+    v = _channels(tensors[2], strides[2], batch, t, head, o_v, m_v & wanted)
+    if PER_CHANNEL:
+        g = _channels(tensors[3], strides[3], batch, t, head, o_k, m_k & wanted)
+    else:
+        g = _scalar(tensors[3], strides[3], batch, t, head, wanted)
+    return q, k, v, g, _scalar(tensors[4], strides[4], batch, t, head, wanted)
+
+
+@triton.jit
+def _tile(states, strides, row, head, o_k, o_v):
+    """Pointers to a [BK, BV] tile of one state, whichever way round it is stored."""
+    offsets = o_k.to(tl.int64)[:, None] * strides[2] + o_v.to(tl.int64)[None, :] * strides[3]
+    return states + row * strides[0] + head * strides[1] + offsets
+
+
+@triton.jit(do_not_specialize=["T", "sequences", "rows"])
+def decode_kernel(
+    q,
+    k,
+    v,
+    g,
+    beta,
+    A_log,
+    dt_bias,
+    source,
+    cu_seqlens,
+    state_indices,
+    token_state_indices,
+    target,
+    o,
+    q_strides,
+    k_strides,
+    v_strides,
+    g_strides,
+    beta_strides,
+    source_strides,
+    target_strides,
+    T,
+    sequences,
+    rows,
+    scale,
+    lower_bound,
+    H: tl.constexpr,
+    HV: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BK: tl.constexpr,
+    BV: tl.constexpr,
+    PER_CHANNEL: tl.constexpr,
+    L2NORM: tl.constexpr,
+    GATE_ACTIVATION: tl.constexpr,
+    BETA_SIGMOID: tl.constexpr,
+    IN_PLACE: tl.constexpr,
+    ONE_TOKEN: tl.constexpr,
+    OVERLAP: tl.constexpr,
+):
+    """One program takes BV value channels of one head through one sequence's tokens.
+
+    The state comes from a row of `source` (or is zero) and goes to the same row of `target` (or nowhere), or after
+    every token to the row that `token_state_indices` names. The two may be one tensor of `rows` rows: a program
+    reads its tile before it writes, and no other program touches that tile. `o` is contiguous [B, T, HV, V].
+    If `cu_seqlens` is not valid, every result is NaN, and a pool stays as it is.
+    """
+    blocks: tl.constexpr = (V + BV - 1) // BV
+    program = tl.program_id(0)
+    head = (program // blocks % HV).to(tl.int64)
+    sequence = (program // (blocks * HV)).to(tl.int64)
+    o_k, o_v = tl.arange(0, BK), program % blocks * BV + tl.arange(0, BV)
+    m_k, m_v = o_k < K, o_v < V
+    m_state = m_k[:, None] & m_v[None, :]
+
+    wait_for_previous_kernel(OVERLAP)
+    row, live = sequence, True
+    if state_indices is not None:
+        row = tl.load(state_indices + sequence).to(tl.int64)
+        live = (row >= 0) & (row < rows)
+        m_state &= live
+    if source is None:  # zeros from a load that is masked off: `tl.zeros` would give each thread one long column
+        p_state = _tile(o.to(tl.pointer_type(tl.float32)), source_strides, row, head, o_k, o_v)
+        b_state = tl.load(p_state, m_state & (rows < 0), other=0)
+    else:
+        p_state = _tile(source, source_strides, row, head, o_k, o_v)
+        b_state = tl.load(p_state, m_state, other=0).to(tl.float32)
+
+    if cu_seqlens is None:
+        batch, start, length = sequence, tl.zeros([], tl.int64), T
+    else:
+        batch, start = 0, tl.load(cu_seqlens + sequence).to(tl.int64)
+        length = tl.load(cu_seqlens + sequence + 1) - start
+        if not bounds_are_valid(cu_seqlens, sequences, T, 128):
+            for token in range(sequence, T, sequences):
+                tl.store(o + (token * HV + head) * V + o_v, float("nan"), m_v)
+            if not IN_PLACE and target is not None:
+                tl.store(_tile(target, target_strides, row, head, o_k, o_v), float("nan"), m_state)
+            return
+        if state_indices is not None:
+            m_state &= length > 0  # an empty sequence that pads a batch may name a row that is in use
+    tensors, strides = (q, k, v, g, beta), (q_strides, k_strides, v_strides, g_strides, beta_strides)
+    at = batch, head // (HV // H), head, o_k, m_k, o_v, m_v
+    ahead = _token(tensors, strides, at, start, True if ONE_TOKEN else length > 0, PER_CHANNEL)
+    rate, bias = 1.0, 0.0
+    if A_log is not None:
+        rate = tl.exp(tl.load(A_log + head).to(tl.float32))
+    if dt_bias is not None:
+        if PER_CHANNEL:
+            bias = tl.load(dt_bias + head * K + o_k, m_k, other=0).to(tl.float32)
+        else:
+            bias = tl.load(dt_bias + head).to(tl.float32)
+    tl.debug_barrier()  # or ptxas starts the state's loads only once q has arrived
+
+    for step in range(1 if ONE_TOKEN else length):
+        t, b_beta = start + step, write_strength(ahead[4].to(tl.float32), BETA_SIGMOID)
+        b_q, b_k, b_v, b_g = (
+            ahead[0].to(tl.float32),
+            ahead[1].to(tl.float32),
+            ahead[2].to(tl.float32),
+            ahead[3].to(tl.float32),
+        )
+        if not ONE_TOKEN:
+            ahead = _token(tensors, strides, at, t + 1, step + 1 < length, PER_CHANNEL)
+        if GATE_ACTIVATION:
+            b_g = log_gate(b_g, rate, bias, lower_bound)
+        if L2NORM:
+            b_q *= tl.rsqrt(tl.sum(b_q * b_q) + 1e-6)
+            b_k *= tl.rsqrt(tl.sum(b_k * b_k) + 1e-6)
+
+        b_state *= tl.exp(b_g)[:, None] if PER_CHANNEL else tl.exp(b_g)
+        b_u = b_beta * (b_v - tl.sum(b_state * b_k[:, None], 0))
+        b_state += b_k[:, None] * b_u[None, :]
+        b_o = tl.sum(b_state * b_q[:, None], 0) * scale
+
+        token = batch * T + t
+        tl.store(o + (token * HV + head) * V + o_v, tl.where(live, b_o, 0), m_v)
+        if token_state_indices is not None:
+            token_row = tl.load(token_state_indices + token).to(tl.int64)
+            m_row = m_state & (token_row >= 0) & (token_row < rows)
+            tl.store(_tile(target, target_strides, token_row, head, o_k, o_v), b_state, m_row)
+
+    if target is not None and token_state_indices is None:
+        tl.store(_tile(target, target_strides, row, head, o_k, o_v), b_state, m_state)

@@ -1,0 +1,1 @@
+"""Kernel code that several ops share."""

@@ -1,0 +1,13 @@
+"""Programmatic dependent launch: from Hopper on, a kernel can start while the one before it ends."""
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@triton.jit
+def wait_for_previous_kernel(OVERLAP: tl.constexpr):
+    """Nothing may be read or written before this."""
+    if OVERLAP:
+        gdc_wait()
+        gdc_launch_dependents()

@@ -1,0 +1,41 @@
+"""An FP8 cache is widened, exactly: weights rounded to FP8 would cost more accuracy than the cache's own rounding does.
+
+With a query of 8 or 16 bits the products are taken in float16, to which FP8 converts several times faster than to
+bfloat16. Powers of two fit the other operands into its range.
+"""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def upcast(x, DTYPE: tl.constexpr):
+    """uint8 stands for e4m3fn and int8 for e4m3fnuz. Moved into a float16, their bits lack only the exponent's bias."""
+    if x.dtype.is_int():
+        bits = x.to(tl.uint8, bitcast=True).to(tl.uint16)
+        half = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True)
+        if x.dtype == tl.uint8:
+            x = tl.where(bits & 0x7F == 0x7F, float("nan"), half * 256)
+        else:
+            x = tl.where(bits == 0x80, float("nan"), half * 128)
+    return x.to(DTYPE)
+
+
+@triton.jit
+def _largest(x):
+    return tl.max(tl.abs(x.to(tl.float32)), 1)
+
+
+@triton.jit
+def fit_query(latent, rope, CACHE: tl.constexpr):
+    """Both parts of some rows of q in the products' type, and each row's factor for its scores."""
+    if CACHE.primitive_bitwidth == 8 and latent.dtype == tl.bfloat16:
+        # A row's largest value goes to between 2¹⁴ and 2¹⁵, so all within 2³¹ of it keep every bit.
+        exponent = tl.maximum(tl.maximum(_largest(latent), _largest(rope)).to(tl.int32, bitcast=True) >> 23, 15)
+        up = ((268 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]
+        latent, rope = (latent * up).to(tl.float16), (rope * up).to(tl.float16)
+        factor = ((exponent - 14) << 23).to(tl.float32, bitcast=True)[:, None]
+    else:
+        DTYPE: tl.constexpr = tl.float16 if latent.dtype.primitive_bitwidth == 8 else latent.dtype
+        latent, rope, factor = upcast(latent, DTYPE), upcast(rope, DTYPE), 1.0
+    return latent, rope, factor

@@ -1,0 +1,1 @@
+"""Host code that every op shares. Importing it does not import Triton."""
