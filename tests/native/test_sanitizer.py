@@ -30,8 +30,9 @@ def findings(report):
     all threads. Racecheck reports those reads all the same.
     """
     count = int(re.search(r"SUMMARY: (\d+) (errors?|hazards?)", report)[1])
+    specialised = "gdn_fused_sm90|scan_sm90|summarise_sm90|attend_sm90_wide"
     reads = re.findall(
-        r"Race reported between Read access at (?:gdn_fused_sm90|scan_sm90|summarise_sm90|attend_sm90_wide)\+(0x[0-9a-f]+)",
+        rf"Race reported between Read access at (?:{specialised})\+(0x[0-9a-f]+)",
         report,
     )
     return count - sum(int(offset, 16) < 0x800 for offset in reads)

@@ -62,7 +62,7 @@ def route_of(card, function, *args, **keywords):
     class Chosen(Exception):
         pass
 
-    def stop(op, inputs, options, needs_grad):
+    def stop(op, inputs, options, needs_grad, option_types):
         raise Chosen(op.route(inputs, options, needs_grad)[0].name)
 
     with as_card(card), mock.patch.object(Op, "_run", stop):

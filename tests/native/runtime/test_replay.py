@@ -11,7 +11,7 @@ from unittest import mock
 import fla_bundle as fla
 import pytest
 import torch
-from fla_bundle.native.runtime import compat, replay
+from fla_bundle.native.runtime import compat, launch, replay
 from support.bundle import ROOT
 from support.cards import without_replays
 from support.delta_rule import CHUNK, FUSED, UPDATE, assert_same_bits, both_kinds, check, make, on, results
@@ -234,7 +234,8 @@ def test_a_program_keeps_no_tensor_alive():
     assert [storage() for storage in storages] == [None] * 4
 
 
-def test_a_traced_call_frees_its_tensors_without_the_garbage_collector():
+def test_a_traced_call_frees_its_tensors_without_the_garbage_collector(monkeypatch):
+    monkeypatch.setattr(launch, "start", lambda *_: None)  # The interpreter makes cycles of its own.
     x = make("gdn", 3)
     on("triton", CHUNK["gdn"])(**x)
     gc.disable()

@@ -16,7 +16,6 @@ from torch import Tensor
 from ..context import CPContext
 from ..runtime.arithmetic import cdiv
 from ..runtime.checks import Checks, read_bounds
-from ..runtime.eager import needs_grad
 from . import context_parallel, extra_gates
 from .call import Inputs, Options, Variant
 from .checks import autocast_dtype
@@ -341,7 +340,7 @@ def _like_values(o: Tensor, v: Tensor) -> Tensor:
 
 
 def _recurrent(x: Inputs, options: Options) -> tuple[Tensor, Tensor | None]:
-    o, final, _ = (CHUNKED if needs_grad(*x) else RECURRENT)(x, options)
+    o, final, _ = RECURRENT(x, options)
     return _like_values(o, x.v), final
 
 

@@ -13,6 +13,8 @@ class Variant(str, enum.Enum):
     GDN = "gdn"  # Gated DeltaNet has one gate for each value head.
     KDA = "kda"  # Kimi Delta Attention has one for each of a head's key channels.
 
+    __hash__ = str.__hash__  # Each call hashes it, and an enum's own hash is slow.
+
 
 class Inputs(NamedTuple):
     """N is the number of sequences: B, or with `cu_seqlens` its length less one (and then B is 1)."""

@@ -39,6 +39,7 @@ def _op(name: str, routes: Sequence[Route], **settings: Any) -> Op:
         Options,
         routes=routes,
         check_values=_check_bounds,
+        option_types=lambda options: type(options.scale),
         is_trivial=lambda call: call.inputs.q.shape[1] == 0 or sequence_count(call.inputs) == 0,
         **defaults | settings,
     )
@@ -56,7 +57,6 @@ CHUNKED = _op(
         _TORCH,
     ),
 )
-# It has no gradients: a call that needs them goes to CHUNKED.
 RECURRENT = _op(
     "delta_rule_recurrent",
     routes=(
@@ -64,6 +64,7 @@ RECURRENT = _op(
         Route("upstream", upstream_route.unsupported, upstream_route.recurrent),
         _TORCH,
     ),
+    with_gradients=CHUNKED,
 )
 UPDATE = _op(
     "delta_rule_update",

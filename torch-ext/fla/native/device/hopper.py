@@ -26,7 +26,7 @@ def to_shared(x):
 
 @gluon.jit
 def fence_and_sync():
-    """Lets the tensor cores and the copy engine see what the threads have stored, or overwrite what they have read."""
+    """Lets the tensor cores and TMA see what the threads have stored, or overwrite what they have read."""
     fence_async_shared()
     tl.debug_barrier()
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from . import compat
 
-_PLAIN = (Tensor, torch.nn.Parameter, type(None))
+_PLAIN = frozenset([Tensor, torch.nn.Parameter, type(None)])
 
 
 Tensors = Sequence[Tensor | None]
@@ -22,16 +22,13 @@ def is_plain_eager(tensors: Tensors) -> bool:
     """
     if torch.compiler.is_compiling() or compat.is_intercepted():
         return False
-    for tensor in tensors:  # noqa: SIM110 (a generator costs a microsecond)
-        if type(tensor) not in _PLAIN:
-            return False
-    return True
+    return _PLAIN.issuperset(map(type, tensors))
 
 
 def needs_grad(*tensors: Any) -> bool:
     if torch.is_grad_enabled():
         for tensor in tensors:
-            if isinstance(tensor, Tensor) and tensor.requires_grad:
+            if tensor is not None and getattr(tensor, "requires_grad", False):
                 return True
     return False
 

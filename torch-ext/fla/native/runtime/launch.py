@@ -151,15 +151,16 @@ def _guard_integer(trace: Trace, number: TracedInt, is_specialised: bool) -> Non
     name, value = number.name, number.value
     if name.isdigit():
         return
-    is_narrow = f"{'' if -_INT32_LIMIT <= value < _INT32_LIMIT else 'not '}{-_INT32_LIMIT} <= {name} < {_INT32_LIMIT}"
-    if not is_specialised:
-        trace.guard(is_narrow)
-    elif value == 1:
+    if is_specialised and value == 1:
         int(number)
-    else:
-        trace.guard(
-            f"{name} & 15 and {name} != 1 and {is_narrow}" if value & 15 else f"not {name} & 15 and {is_narrow}"
-        )
+        return
+    is_multiple = is_specialised and value % 16 == 0
+    if is_specialised and not is_multiple:
+        trace.guard(f"{name} & 15 and {name} != 1")
+    if 0 <= value < _INT32_LIMIT:
+        trace.guard_clear(name, -_INT32_LIMIT | 15 * is_multiple)
+    else:  # No size is negative, so this one has 64 bits.
+        trace.guard(f"{name} >= {_INT32_LIMIT}" + f" and not {name} & 15" * is_multiple)
 
 
 def _is_within_2_gib(tensor: Tensor) -> bool:
@@ -169,8 +170,10 @@ def _is_within_2_gib(tensor: Tensor) -> bool:
 
 def _address(trace: Trace, tensor: Any) -> str:
     address = tensor.data_ptr()
-    if not tensor.is_new:  # The allocator aligns those.
-        trace.guard(f"{'' if address.value & 15 else 'not '}{address.name} & 15")
+    if address.value & 15:
+        trace.guard(f"{address.name} & 15")
+    elif not tensor.is_new:  # The allocator aligns those.
+        trace.guard_clear(address.name, 15)
     if torch.version.hip:
         observed(_is_within_2_gib, tensor)
     return address.name  # type: ignore[no-any-return]

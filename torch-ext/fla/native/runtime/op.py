@@ -9,7 +9,7 @@ import enum
 import importlib
 import os
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -58,17 +58,23 @@ class Op:
     check_values: Callable[[Any], None] = lambda call: None  # These checks read tensors, so they wait until it runs.
     is_trivial: Callable[[Any], bool] = lambda call: False  # A call with nothing to compute takes the torch route.
     empty_gradient: Callable[[str, Tensor], Tensor] = empty_like  # From an input's name and tensor.
+    # A check may tell 1 from True or 1.0, which are equal in a replay's key. So the key also has these types.
+    option_types: Callable[[Any], Hashable] = lambda options: tuple(map(type, options))
+    with_gradients: "Op | None" = None  # It takes the calls that need gradients, if this op has none.
     inlines_torch_route: bool = False  # Whether a tracer may see through that route, where it is sure to be taken.
 
     def __post_init__(self) -> None:
         self.is_differentiable = any(route.backward for route in self.routes)
-        self._option_types = tuple(typing.get_type_hints(self.options_type).values())
+        self._annotations = tuple(typing.get_type_hints(self.options_type).values())
         self._register()
 
     def __call__(self, inputs: Any, options: Any) -> Any:
+        wants_gradients = needs_grad(*inputs)
+        if wants_gradients and self.with_gradients:
+            return self.with_gradients(inputs, options)
         if is_plain_eager(inputs):
-            return replay(self._run, inputs, options, needs_grad(*inputs))
-        inputs, options = self.check(inputs, options, needs_grad(*inputs))
+            return replay(self._run, inputs, options, wants_gradients, self.option_types(options))
+        inputs, options = self.check(inputs, options, wants_gradients)
         if self.inlines_torch_route and _takes_torch_route(inputs[0].device, options.backend):
             return self.routes[-1].forward(Call(inputs, options, _UNKNOWN_HARDWARE))
         return _with_none(self.custom_op(*inputs, *flatten(options)))
@@ -81,7 +87,7 @@ class Op:
         route = self.routes[-1] if self.is_trivial(call) else route
         return route, dataclasses.replace(call, route=route.name)
 
-    def _run(self, inputs: Any, options: Any, needs_grad: bool) -> Any:
+    def _run(self, inputs: Any, options: Any, needs_grad: bool, option_types: Hashable = None) -> Any:
         route, call = self.route(inputs, options, needs_grad)
         if not route.has_kernels:
             results = _untraced_call(route.forward, call)
@@ -99,7 +105,7 @@ class Op:
         """The route is chosen inside the custom ops, when they run, so every route compiles without a graph break."""
         fields = self.inputs_type._fields
         tensors = [f"Tensor{'(a!)' * (name == self.writes)}? {name}" for name in fields]
-        kinds = [_SCHEMA_TYPES.get(kind, "str") for kind in self._option_types]
+        kinds = [_SCHEMA_TYPES.get(kind, "str") for kind in self._annotations]
         call = ", ".join([*tensors, *map("{} {}".format, kinds, self.options_type._fields)])
         self.custom_op = torch.library.custom_op(
             add_op_namespace_prefix(self.name),
@@ -121,7 +127,7 @@ class Op:
 
     def _unflatten(self, args: Sequence[Any]) -> tuple[Any, Any]:
         count = len(self.inputs_type._fields)
-        given = zip(self._option_types, args[count:], strict=False)
+        given = zip(self._annotations, args[count:], strict=False)
         options = [value if kind in _SCHEMA_TYPES else kind(value) for kind, value in given]
         return self.inputs_type(*args[:count]), self.options_type(*options)
 
@@ -178,7 +184,8 @@ def _laid_out(gradient: Tensor | None, like: Tensor | None) -> Tensor | None:
     """With the dtype and strides that the fake op has promised."""
     if like is None or gradient is None:
         return None if like is None else like.zero_()
-    return gradient if (gradient.dtype, gradient.stride()) == (like.dtype, like.stride()) else like.copy_(gradient)
+    is_alike = (gradient.dtype, gradient.stride(), gradient.storage_offset()) == (like.dtype, like.stride(), 0)
+    return gradient if is_alike else like.copy_(gradient)
 
 
 def _untraced_call(function: Callable[[Call[Any, Any]], Any], call: Call[Any, Any]) -> Any:

@@ -23,8 +23,8 @@ programs: dict[Hashable, tuple[Program, ...]] = {}
 
 
 def replay(function: Callable[..., Any], tensors: Sequence[Tensor | None], options: tuple[Any, ...], *more: Any) -> Any:
-    """`function(tensors, options, *more)`. The options' types are in the key, as a check may tell 1 from True."""
-    key = (function, options, more, *map(type, options), *[t if t is None else t.dtype for t in tensors])
+    """`function(tensors, options, *more)`."""
+    key = (function, options, more, *[t if t is None else t.dtype for t in tensors])
     try:
         known = programs.get(key)
     except TypeError:  # An option cannot be hashed, and the function's checks will name it.

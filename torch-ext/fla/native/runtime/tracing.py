@@ -44,6 +44,7 @@ class Trace:
         self._late_variables: set[str] = set()
         self._constants: dict[str, Any] = {"MISS": MISS}
         self._known: dict[str, Any] = {}  # The result of each pure expression, and each guard.
+        self._clear: dict[int, dict[str, None]] = {}  # The variables for each mask, in order.
         self._count = 0
         self._has_written = False
 
@@ -79,6 +80,14 @@ class Trace:
             assert not self._has_written, "after a write in place, a miss would repeat the write"
             self._known[condition] = True
             self._add(0, f"if not ({condition}): return MISS", is_optional=False, is_early=True)
+
+    def guard_clear(self, name: str, mask: int) -> None:
+        """None of these bits may be set. A program tests all of its inputs' numbers with one mask at once."""
+        if name in self._late_variables:
+            self.guard(f"not {name} & {mask}")
+        else:
+            assert not self._has_written
+            self._clear.setdefault(mask, {})[name] = None
 
     def pure(self, code: str, value: Any, is_early: bool = True) -> Any:
         """Traces `value`, which `code` gives each time that it runs."""
@@ -120,12 +129,14 @@ class Trace:
         return value
 
     def inputs(self, tensors: Sequence[Tensor | None]) -> list["TracedTensor | None"]:
-        names = self._add(len(tensors) + 1, "*tensors, None", is_optional=True, is_early=True)
+        names = self._add(len(tensors), "tensors" if len(tensors) > 1 else "tensors[0]", True, is_early=True)
         return [
-            t if t is None else TracedTensor(self, n, t, is_input=True) for n, t in zip(names, tensors, strict=False)
+            t if t is None else TracedTensor(self, n, t, is_input=True) for n, t in zip(names, tensors, strict=True)
         ]
 
     def program(self, result: Any) -> Program:
+        for mask, names in self._clear.items():
+            self._add(0, f"if ({' | '.join(names)}) & {mask}: return MISS", is_optional=False, is_early=True)
         kept = [f"return {self.code(result)}"]
         needed = set(_VARIABLE.findall(kept[0]))
         for targets, code, is_optional in reversed(self._early + self._late + self._launches):

@@ -199,7 +199,8 @@ def conv_backward_kernel(
     BD: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """Recomputes z, and spreads dz_t = dy_t · activation'(z_t) over the inputs under its taps.
+    """The grid is the forward's. It recomputes z, and spreads dz_t = dy_t · activation'(z_t)
+    over the inputs under its taps.
 
     A token's dx is complete SPAN tokens later, so a program reads that far past its tile. partials: [tiles, W + 1, D],
     each tile's share of the gradients of the taps and the bias. They are summed afterwards: atomics would not repeat.

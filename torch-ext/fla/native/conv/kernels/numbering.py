@@ -11,7 +11,10 @@ NUMBERING_BLOCK, _PADDING, _INVALID = map(tl.constexpr, (256, PADDING, INVALID))
 
 @triton.jit(do_not_specialize=["sequences", "tokens"])
 def number_tokens(CuSeqlens, SeqIdx, sequences, tokens):
-    """One program for each block of tokens. A binary search counts the bounds that each token has passed."""
+    """Grid: one program for each block of tokens. CuSeqlens is [sequences + 1], and SeqIdx [tokens].
+
+    A binary search counts the bounds that each token has passed.
+    """
     token = tl.program_id(0) * NUMBERING_BLOCK + tl.arange(0, NUMBERING_BLOCK)
     passed, unknown = tl.zeros_like(token), sequences + 1
     while unknown > 0:

@@ -35,7 +35,10 @@ def conv_update_kernel(
     DENSE_STATE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
-    """Decoding: a few tokens after `state` [B, D, L], the last L inputs, which moves on in place. Any strides."""
+    """Grid: one program for each sequence and BD channels.
+
+    x and y are [B, D, T], a few tokens. `state` [B, D, L] has the last L inputs, and moves on in place. Any strides.
+    """
     blocks = tl.cdiv(D, BD)
     row = (tl.program_id(0) // blocks).to(tl.int64)
     o_d, o_l = tl.program_id(0) % blocks * BD + tl.arange(0, BD), tl.arange(0, BL)[None, :]

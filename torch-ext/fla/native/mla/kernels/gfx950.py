@@ -66,6 +66,10 @@ def _architecture(warps):
 
 @gluon.jit(do_not_specialize=SIZES)
 def attend_gfx950(buffers, sequences, tokens, capacity, table_stride, splits, pages, clears, STATIC: gl.constexpr):
+    """Grid: (programs, lanes, kv_heads), among which `schedule.run_pieces` deals out the work.
+
+    `arguments.py` gives the shape of each of the `buffers`. A barrier of all threads frees each stage of the ring.
+    """
     ARCH: gl.constexpr = _architecture(gl.num_warps())
     o_sequence = gl.arange(0, 64, gl.BlockedLayout([1], [64], [gl.num_warps()], [0]))
     sizes = Sizes(sequences, tokens, capacity, table_stride, splits, pages, clears)

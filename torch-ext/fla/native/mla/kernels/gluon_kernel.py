@@ -1,6 +1,7 @@
 """MLA decode in Gluon, written once for every architecture. The maths is that of `triton_kernel.py`.
 
-The cache streams through a ring of `stages` tiles in shared memory. Each file in `arch/` supplies an `Architecture`.
+The cache streams through a ring of `stages` tiles in shared memory. Each architecture's file supplies an
+`Architecture`.
 """
 
 from dataclasses import dataclass

@@ -38,6 +38,10 @@ def _architecture(rows, keys, warps):
 
 @gluon.jit(do_not_specialize=SIZES)
 def attend_sm90(buffers, sequences, tokens, capacity, table_stride, splits, pages, clears, STATIC: gl.constexpr):
+    """Grid: (programs, lanes, kv_heads), among which `schedule.run_pieces` deals out the work.
+
+    `arguments.py` gives the shape of each of the `buffers`. A barrier of all threads frees each stage of the ring.
+    """
     FP8: gl.constexpr = buffers.latent.base.dtype.element_ty.primitive_bitwidth == 8
     ROWS: gl.constexpr = STATIC.rows
     ARCH: gl.constexpr = fp8_architecture(ROWS) if FP8 else _architecture(ROWS, STATIC.keys, gl.num_warps())

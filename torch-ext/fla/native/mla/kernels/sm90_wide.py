@@ -134,5 +134,14 @@ def _architecture():
 
 @gluon.jit(do_not_specialize=SIZES)
 def attend_sm90_wide(buffers, sequences, tokens, capacity, table_stride, splits, pages, clears, STATIC: gl.constexpr):
+    """Grid: (programs, lanes, kv_heads), among which `schedule.run_pieces` deals out the work.
+
+    `arguments.py` gives the shape of each of the `buffers`. Eight warps copy and sum, and four more find the weights.
+
+    | barrier | arrives | waits | means |
+    | --- | --- | --- | --- |
+    | _TURN | both | both | the newest weights and the next tile are there |
+    | _SCORED | the four | the eight | the next tile's scores have been started, ahead of this tile's sums |
+    """
     sizes = Sizes(sequences, tokens, capacity, table_stride, splits, pages, clears)
     schedule.run_pieces(buffers, sizes, every_warp(), _attend, _architecture(), STATIC)

@@ -59,6 +59,10 @@ def _attend(buffers, piece, ARCH: tl.constexpr, STATIC: tl.constexpr):
 
 @triton.jit(do_not_specialize=SIZES)
 def attend(buffers, sequences, tokens, capacity, table_stride, splits, pages, clears, STATIC: tl.constexpr):
+    """Grid: (programs, lanes, kv_heads), among which `schedule.run_pieces` deals out the work.
+
+    `arguments.py` gives the shape of each of the `buffers`.
+    """
     o_sequence = tl.arange(0, 128)
     sizes = Sizes(sequences, tokens, capacity, table_stride, splits, pages, clears)
     schedule.run_pieces(buffers, sizes, o_sequence, _attend, None, STATIC)

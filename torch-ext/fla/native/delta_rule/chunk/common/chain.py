@@ -40,9 +40,13 @@ def chain(
     REVERSE: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
-    """One program for each split sequence, value head and block of rows. It writes either the state at which each
-    segment starts, or the whole sequence's summary. A packed batch has programs for each slot that may hold a summary,
-    and those of a sequence's first segment do its work."""
+    """Grid: one program for each split sequence, value head and CHAIN_ROWS rows of the state.
+
+    A packed batch has programs for each slot that may hold a summary, and those of a sequence's first segment do its
+    work. Offsets is [summaries, HV, padded V, padded K], and Maps has a map for each of those. Start has a state for
+    each sequence. It writes either Starts, the state at which each segment starts; or Totals, each whole sequence's
+    summary.
+    """
     wait_for_previous_kernel(OVERLAP)
     HEIGHT: tl.constexpr = HEADS.padded_value_size if REVERSE else HEADS.padded_value_size + HEADS.padded_key_size
     BLOCKS: tl.constexpr = (HEADS.padded_value_size if Totals is None else HEIGHT) // CHAIN_ROWS

@@ -34,6 +34,7 @@ def _plane(Table, plane):
 
 @triton.jit
 def fill_levels(Table):
+    """Grid: one program for each of Table's planes, [PLANES, 64, 64]: the spans of each level, and then its pairs."""
     plane, row, column = tl.program_id(0), tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     if plane < _PAIRS:
         anchor = tl.where(plane < LEVELS, (row >> plane | 1) << plane, tl.where(plane == TO_END, CHUNK, 0))

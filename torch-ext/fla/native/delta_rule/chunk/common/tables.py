@@ -92,8 +92,8 @@ def clear_padding(
 ):
     """Zeros the tokens that belong to no sequence, or if `cu_seqlens` is not valid, fills every result with NaN.
 
-    Each output is contiguous, with `WIDTHS[i]` elements a token. States has a row for each sequence, and ByChunk for
-    each chunk; either may have no rows."""
+    Its programs take turns at the rows. Each output is contiguous, with `WIDTHS[i]` elements a token. States has a row
+    for each sequence, and ByChunk for each chunk; either may have no rows."""
     wait_for_previous_kernel(OVERLAP)
     valid = bounds_are_valid(CuSeqlens, sequences, n_tokens, _WIDE_BLOCK)
     program, programs = tl.program_id(0), tl.num_programs(0)

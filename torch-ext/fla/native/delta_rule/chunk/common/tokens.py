@@ -1,8 +1,7 @@
-"""Reading and writing one chunk of a [B, T, heads, channels] tensor, whatever its strides.
+"""Reading and writing one chunk of a [B, tokens, heads, channels] tensor, whatever its strides.
 
-A kernel receives such a tensor as a TMA descriptor or as the tuple that `strided` makes. A chunk's place is the tuple
-(batch, first token, tokens left in its sequence). Tokens past the sequence's end and channels past the head's are read
-as zeros and never written.
+A kernel receives such a tensor as a TMA descriptor or as a `Strided`, and `at` is the chunk's `Place`. Tokens past the
+sequence's end and channels past the head's are read as zeros and never written.
 """
 
 import triton

@@ -77,7 +77,11 @@ def gradients(
     BV: tl.constexpr,
     KB: tl.constexpr,
 ):
-    """One program for each chunk and qk head. QSum and KSum, which sum over its value heads, may be DQ and DK."""
+    """Grid: one program for each chunk and qk head, which goes through that head's value heads.
+
+    The first five arguments are a `Scanned`. The inputs and their gradients are by token. QSum and KSum, which sum over
+    the value heads, may be DQ and DK. Sums is [chunks, HV, 2, 1 or padded K], for the gradients of A_log and dt_bias.
+    """
     GROUP: tl.constexpr = HEADS.HV // HEADS.H
     at, h = find_chunk(Chunks, tl.program_id(0) // HEADS.H, n_tokens), tl.program_id(0) % HEADS.H
     if at.left <= 0:

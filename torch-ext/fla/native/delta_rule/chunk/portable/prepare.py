@@ -47,7 +47,10 @@ def prepare_gdn(
     BACKWARD: tl.constexpr,
     SOLVE: tl.constexpr,
 ):
-    """One program for each record."""
+    """Grid: one program for each record. From Q, K, G and Beta by token, it writes Mixers, Inverses and Scales.
+
+    SOLVE is the type in which it inverts.
+    """
     record = tl.program_id(0)
     at, hv = find_chunk(Chunks, record // HEADS.HV, n_tokens), record % HEADS.HV
     if at.left <= 0:
@@ -116,7 +119,11 @@ def prepare_kda(
     WIDTH: tl.constexpr,
     STAGES: tl.constexpr,
 ):
-    """One program for each record. Each level finds the entries of A and P that the inverse's next merge needs."""
+    """Grid: one program for each record. From Q, K, G and Beta by token, it writes the whole workspace.
+
+    Each level of `levels.py` finds the entries of A and P that the inverse's next merge needs. A product takes WIDTH
+    channels at a time, and SOLVE is the type in which it inverts.
+    """
     record = tl.program_id(0)
     at, hv = find_chunk(Chunks, record // HEADS.HV, n_tokens), record % HEADS.HV
     if at.left <= 0:

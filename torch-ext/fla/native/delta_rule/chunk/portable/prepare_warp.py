@@ -68,7 +68,7 @@ def _gram_tiles(Q, K, at, h, HEADS: tl.constexpr, ACT: tl.constexpr):
         k, kk_next, qk_next, qq_next = (), (), (), ()
         for i in tl.static_range(4):
             m_tile = 16 * i + row < at.left
-            if HEADS.key_size % _KEY_BLOCK:
+            if HEADS.key_size % 64:
                 m_tile &= d + o_key < HEADS.key_size
             k += (tl.load(p_k + d + 16 * i * K.token_stride + (row * K.token_stride + o_key), m_tile, 0.0),)
             q = tl.load(p_q + d + 16 * i * Q.token_stride + (row * Q.token_stride + o_key), m_tile, 0.0)
@@ -133,7 +133,7 @@ def prepare_gdn_in_a_warp(
     ACT: tl.constexpr,
     BACKWARD: tl.constexpr,
 ):
-    """One program for each chunk and qk head."""
+    """Grid: one warp for each chunk and qk head. From Q, K, G and Beta by token, it writes its value heads' records."""
     GROUP: tl.constexpr = HEADS.HV // HEADS.H
     DTYPE: tl.constexpr = Mixers.dtype.element_ty
     at, h = find_chunk(Chunks, tl.program_id(0) // HEADS.H, n_tokens), tl.program_id(0) % HEADS.H

@@ -1,4 +1,4 @@
-"""The sequential half: one program for each segment, value head and block of value channels."""
+"""The sequential half: scanning each segment, and summarising what it does to a state."""
 
 import triton
 import triton.language as tl
@@ -35,9 +35,12 @@ def scan(
     V_FIRST: tl.constexpr,
     REVERSE: tl.constexpr,
 ):
-    """Start and End have a state for each sequence, and SegmentStarts for each segment of a split one. Whether they are
-    used is decided at run time, so that neither an initial state nor the time split costs a compilation. In reverse, V
-    is dO and O is dV."""
+    """Grid: one program for each segment, value head and BV rows of the state.
+
+    Q, K, V and O are by token; in reverse, V is dO and O is dV. States and Errors are as in `walk_forward`. Start and
+    End have a state for each sequence, and SegmentStarts for each segment of a split one. Whether they are used is
+    decided at run time, so that neither an initial state nor the time split costs a compilation.
+    """
     BLOCKS: tl.constexpr = HEADS.padded_value_size // BV
     index, row = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * BV
     hv = index % HEADS.HV
@@ -81,8 +84,11 @@ def summarise(
     BV: tl.constexpr,
     STAGES: tl.constexpr,
 ):
-    """One program for each segment, value head and [BV, BV] block of C. Without Maps, V is dO, and a program finds BV
-    rows of D^T. The segment at which a walk would end is left out unless its place is `ends_from` or later."""
+    """Grid: one program for each segment, value head and [BV, BV] block of C; see `chain.py` for Offsets and Maps.
+
+    Q, K and V are by token. Without Maps, V is dO, and a program finds BV rows of D^T. The segment at which a walk
+    would end is left out, unless its place is `ends_from` or later.
+    """
     BK: tl.constexpr = HEADS.padded_key_size
     ACROSS: tl.constexpr = HEADS.padded_value_size // BV
     BLOCKS: tl.constexpr = ACROSS if Maps is None else ACROSS * (BK // BV)

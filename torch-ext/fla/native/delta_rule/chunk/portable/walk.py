@@ -1,8 +1,7 @@
 """Carrying a state, or its gradient, through the chunks of one segment.
 
 A program holds some rows of the state as [V, K]. Then every left operand comes from registers and every right operand
-straight from a loaded tile. A segment is (its first chunk's place, that chunk's slot, its chunks, value head, first
-row). A tensor that is None is not written.
+straight from a loaded tile. A tensor that is None is not written.
 """
 
 import triton

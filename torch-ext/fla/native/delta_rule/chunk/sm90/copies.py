@@ -1,7 +1,4 @@
-"""Moving tiles between global and shared memory with the copy engine.
-
-A tile is shaped like its descriptor's block, and a chunk's place is `find_chunk`'s.
-"""
+"""Moving tiles between global and shared memory with TMA. A tile is shaped like its descriptor's block."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl

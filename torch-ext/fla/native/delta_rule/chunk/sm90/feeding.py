@@ -1,8 +1,14 @@
 """The ring of shared memory through which GDN's walks get their chunks and hand back their results.
 
-A warp group of its own runs `feed`, so that the walk issues no copy. The copy engine brings q, k and v, and `cp.async`
-the workspace, as it fills in a triangle's zeros. The walk begins with `wait_until_filled`. Each step calls
-`wait_for_tiles`, then `claim_results` before it writes one, and `release` at its end.
+A warp group of its own runs `feed`, so that the walk issues no copy. TMA brings q, k and v, and `cp.async` the
+workspace, as it fills in a triangle's zeros.
+
+| barrier | arrives | waits | means |
+| --- | --- | --- | --- |
+| a stage's mbarrier | TMA | the walk, in `wait_for_tiles` | q, k and v of this step have come |
+| _FILLED | `feed` | the walk, once, in `wait_until_filled` | the first steps' workspace has come |
+| _READY | `feed` | the walk, in `claim_results` | the results' tiles are free, and the next step's workspace has come |
+| _DONE | the walk, in `release` | `feed` | this step's stage is free, and its results are there |
 """
 
 from typing import Any, NamedTuple
@@ -20,7 +26,6 @@ from .copies import HEAD, allocate, load_chunk, matrix, new_barriers, store_chun
 from .square import whole_rows
 
 _DECAY = gl.constexpr(192)  # its place among a stage's scales, after the workspace's first three vectors
-# Named barriers. READY: the results' tiles are free, and the next step's workspace has come. DONE: a step has ended.
 _FILLED, _READY, _DONE = gl.constexpr(7), gl.constexpr(8), gl.constexpr(9)
 
 

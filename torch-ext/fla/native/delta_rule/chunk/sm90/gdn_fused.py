@@ -313,7 +313,18 @@ def gdn_fused_sm90(
     ACT: gl.constexpr,
     V_FIRST: gl.constexpr,
 ):
-    """`keys` and `values` are rings: tiles and their barriers, by stage. Start and End are as in `scan`."""
+    """Grid: one program for each sequence and value head. Eight warps scan, and four more prepare.
+
+    Q, K, V and O are descriptors by token, and G and Beta are strided. Start and End have a state for each sequence.
+    The backward's replay has no O, and writes States, Errors and the workspace.
+
+    | barrier | arrives | waits | means |
+    | --- | --- | --- | --- |
+    | a stage's mbarrier in `keys` | TMA | both | q and k of that chunk have come |
+    | a stage's mbarrier in `values` | TMA | the scan | v has come |
+    | _WRITTEN | the preparation | the scan | `prepared` holds the next chunk |
+    | _FREE | the scan | the preparation | `prepared` may be written again |
+    """
     wait_for_previous_kernel(True)
     index, hv = gl.program_id(0), gl.program_id(0) % HEADS.HV
     _, start, first_chunk, _ = find_segment(Segments, index // HEADS.HV, n_tokens, span)

@@ -1,4 +1,4 @@
-"""GDN's gradients, by the arithmetic of `gradients.gdn`. A group's sums stay in registers."""
+"""GDN's gradients, by the arithmetic of `portable/gdn_gradients.py`. A group's sums stay in registers."""
 
 import triton.language as tl
 from triton.experimental import gluon
@@ -91,6 +91,11 @@ def gdn_gradients_sm90(
     HEADS: gl.constexpr,
     ACT: gl.constexpr,
 ):
+    """Grid: at most one program of eight warps for each SM, which take turns at the `items`.
+
+    The arguments are those of the portable `gradients`, with descriptors for the tensors that have channels. `Barriers`
+    lists its mbarriers.
+    """
     GROUP: gl.constexpr = HEADS.HV // HEADS.H
     scanned = Scanned(DO, DV, Errors, States, DStates)
     values, states = (allocate(DO), allocate(DV), allocate(Errors)), (allocate(States), allocate(DStates))

@@ -1,4 +1,4 @@
-"""Hopper's twins of `walk.py`, `scan` and `summarise` for GDN. The arithmetic and the arguments are theirs.
+"""Hopper's twins of the portable `scan` and `summarise`, for GDN. The arithmetic and the arguments are theirs.
 
 A warp group holds 64 rows of the state. Each step is a chain of three products that wait for each other, so whatever
 is not on that chain (the output, the decay) is done while one of them runs.
@@ -187,7 +187,11 @@ def scan_sm90(
     V_FIRST: gl.constexpr,
     REVERSE: gl.constexpr,
 ):
-    """One program for each segment, value head and BV rows of the state, with a warp for each 16 of those."""
+    """Grid: one program for each segment, value head and BV rows of the state, with a warp for each 16 of those.
+
+    The arguments are those of the portable `scan`, with a descriptor for each tensor by token, for States and for
+    Errors. `feeding.py` has the barriers between the walk and the four warps that feed it.
+    """
     wait_for_previous_kernel(True)
     BLOCKS: gl.constexpr = HEAD // BV
     index, row = gl.program_id(0) // BLOCKS, gl.program_id(0) % BLOCKS * BV
@@ -258,7 +262,11 @@ def summarise_sm90(
     BV: gl.constexpr,
     STAGES: gl.constexpr,
 ):
-    """One program of eight warps for each segment and value head."""
+    """Grid: one program of eight warps for each segment and value head.
+
+    The arguments are those of the portable `summarise`, with descriptors for Q, K and V.
+    `feeding.py` has the barriers between the walk and the four warps that feed it.
+    """
     wait_for_previous_kernel(True)
     index = gl.program_id(0)
     _, at, first_chunk, place = find_segment(Segments, index // HEADS.HV, n_tokens, span)

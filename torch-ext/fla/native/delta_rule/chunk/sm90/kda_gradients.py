@@ -1,4 +1,4 @@
-"""KDA's gradients, by the arithmetic of `gradients.kda`, for one value head to a qk head.
+"""KDA's gradients, by the portable kernel's arithmetic, for one value head to a qk head.
 
 Shared memory is full: the levels' operands take the place of dO, dV and Z^T, and dq and dk that of q and k.
 """
@@ -122,6 +122,11 @@ def kda_gradients_sm90(
     HEADS: gl.constexpr,
     ACT: gl.constexpr,
 ):
+    """Grid: at most one program of eight warps for each SM, which take turns at the `items`.
+
+    The arguments are those of the portable `gradients`, with descriptors for the tensors that have channels, but DG.
+    `Barriers` lists its mbarriers.
+    """
     GATE_BYTES: gl.constexpr = CHUNK * HEAD * (4 if G.dtype == gl.float32 else 2)
     scanned = Scanned(DO, DV, Errors, States, DStates)
     values, states = (allocate(DO), allocate(DV), allocate(Errors)), (allocate(States), allocate(DStates))

@@ -186,7 +186,11 @@ def prepare_kda_sm90(
     HEADS: gl.constexpr,
     ACT: gl.constexpr,
 ):
-    """One program for each record, from the last on: the scan then finds the first ones in L2."""
+    """Grid: one warp group for each record, from the last on: the scan then finds the first ones in L2.
+
+    From strided Q, K, G and Beta by token, it writes the whole workspace. It has no barrier but that of all its
+    threads.
+    """
     record = gl.num_programs(0) - 1 - gl.program_id(0)
     at, hv = find_chunk(Chunks, record // HEADS.HV, n_tokens), record % HEADS.HV
     if at.left <= 0:
