@@ -24,30 +24,33 @@ from support.kernel_sets import launches
 
 
 def findings(report):
-    """How many there are, but for those in Triton's own hand-over to a `warp_specialize` partition.
+    """How many there are, but for two kinds in code that Triton writes itself.
 
-    That is the first code of such a kernel: it reads which partition to run, and its arguments, after a barrier of
-    all threads. Racecheck reports those reads all the same.
+    A kernel with a `warp_specialize` partition starts by reading which partition to run, and its arguments, after a
+    barrier of all threads. Racecheck reports those reads all the same. And outside Gluon, Triton moves values within a
+    warp through shared memory. ptxas drops the warp's barrier as needless, of which racecheck warns.
     """
     count = int(re.search(r"SUMMARY: (\d+) (errors?|hazards?)", report)[1])
     specialised = "gdn_fused_sm90|scan_sm90|summarise_sm90|attend_sm90_wide"
-    reads = re.findall(
-        rf"Race reported between Read access at (?:{specialised})\+(0x[0-9a-f]+)",
-        report,
-    )
-    return count - sum(int(offset, 16) < 0x800 for offset in reads)
+    reads = re.findall(rf"Race reported between Read access at (?:{specialised})\+(0x[0-9a-f]+)", report)
+    warned = re.findall(r"Warning: Race reported between \w+ access at (\w+)", report)
+    return count - sum(int(offset, 16) < 0x800 for offset in reads) - sum("sm90" not in name for name in warned)
 
 
-def test_only_the_hand_over_is_passed_over():
-    def report(*races):
-        lines = [f"Error: Race reported between {access} access at {place}" for access, place in races]
-        return "\n".join([*lines, f"RACECHECK SUMMARY: {len(races)} hazards displayed"])
-
-    assert findings(report()) == findings(report(("Read", "gdn_fused_sm90+0xe0"))) == 0
-    assert (
-        findings(report(("Read", "gdn_fused_sm90+0x8130"), ("Write", "gdn_fused_sm90+0xe0"), ("Read", "scan+0xe0")))
-        == 3
-    )
+@pytest.mark.parametrize(
+    ("severity", "access", "place", "count"),
+    [
+        ("Error", "Read", "gdn_fused_sm90+0xe0", 0),
+        ("Error", "Read", "gdn_fused_sm90+0x8130", 1),
+        ("Error", "Write", "gdn_fused_sm90+0xe0", 1),
+        ("Error", "Read", "scan+0xe0", 1),
+        ("Warning", "Write", "scan+0x13f0", 0),
+        ("Warning", "Write", "scan_sm90+0x13f0", 1),
+    ],
+)
+def test_only_tritons_own_code_is_passed_over(severity, access, place, count):
+    report = f"{severity}: Race reported between {access} access at {place}\nRACECHECK SUMMARY: 1 hazard displayed"
+    assert findings(report) == count
     assert findings("ERROR SUMMARY: 1 error") == 1
 
 

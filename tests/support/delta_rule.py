@@ -143,6 +143,8 @@ def results(op, x, gradients=False, sources=("o", "final_state"), gradient_size=
         seeds = [seed.bfloat16().to(y.dtype) for seed, y in zip(seeds, outputs, strict=True)]
         slopes = torch.autograd.grad(outputs, list(leaves.values()), seeds, materialize_grads=True)
         found.update({f"d_{name}": slope for name, slope in zip(names, slopes, strict=True)})
+        # A collective such as all_reduce treats a parameter's gradient as one dense block.
+        assert all(found[name].is_contiguous() for name in ("d_A_log", "d_dt_bias") if name in found)
     return {name: tensor.detach() for name, tensor in found.items()}
 
 

@@ -105,6 +105,7 @@ def test_no_tokens_give_an_empty_output_and_zero_gradients(backend, shape):
 
 
 @pytest.mark.parametrize("width", [1, 12])
+@pytest.mark.filterwarnings("ignore:.* runs on the torch route")
 def test_widths_beyond_the_kernel_run_in_torch(width):
     inputs = make(1, 8, 15, width)
     assert_matches(fla.causal_conv1d_fn, convolution, inputs, sample(1, 8, 15))

@@ -1,7 +1,15 @@
 import collections
+from unittest import mock
 
 import pytest
 from support.layer_ops import DEVICE
+
+
+@pytest.fixture(autouse=True)
+def _no_downloads():
+    """On a GPU, a model that was loaded with defaults would fetch transformers' own kernels from the Hub."""
+    with mock.patch("transformers.integrations.hub_kernels.register_kernel_mapping_transformers"):
+        yield
 
 
 @pytest.fixture(params=["triton", "torch"] if DEVICE == "cpu" else ["triton"])

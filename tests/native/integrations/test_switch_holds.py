@@ -86,10 +86,7 @@ class Local:
 def hub_kernels_for(model, **layers):
     """Leaves the model as `from_pretrained` does on a GPU, with `layers` for transformers' default kernels."""
     mapping = {hook: {DEVICE: Local(layer)} for hook, layer in layers.items()}
-    with (
-        mock.patch("transformers.integrations.hub_kernels.register_kernel_mapping_transformers"),
-        kernels.use_kernel_mapping(mapping, inherit_mapping=False),
-    ):
+    with kernels.use_kernel_mapping(mapping, inherit_mapping=False):
         model.set_use_kernels(True)
         yield
 

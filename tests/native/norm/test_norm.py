@@ -55,6 +55,7 @@ def test_no_rows_give_an_empty_output_and_a_zero_gradient(backend):
     assert not got["weight"].any()
 
 
+@pytest.mark.filterwarnings("ignore:.* runs on the torch route")
 def test_wider_rows_run_in_torch():
     inputs = make(2, 8200)
     assert_matches(fla.rms_norm_gated, gated_norm, inputs, sample(2, 8200))

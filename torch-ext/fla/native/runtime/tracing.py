@@ -51,6 +51,8 @@ class Trace:
     def constant(self, value: Any) -> str:
         if value is None or type(value) in (bool, int):
             return f"({value})" if value and value < 0 else repr(value)
+        if type(value) is tuple and all(type(item) is int for item in value):
+            return repr(value)  # Equal tuples are spelt alike, so that a view is made once.
         name = f"c{id(value)}"
         self._constants[name] = value
         return name

@@ -150,7 +150,7 @@ def backward(call: DeltaCall, d_o: Tensor | None, d_final: Tensor | None, _: Non
     if found.parameter_sums is not None:
         totals, channels = found.parameter_sums.sum(0), plan.heads.key_size
         d_a_log = None if x.A_log is None else totals[:, 0, :channels].sum(1)
-        d_bias = None if x.dt_bias is None else totals[:, 1, :channels].reshape(-1)
+        d_bias = None if x.dt_bias is None else totals[:, 1, :channels].contiguous().view(-1)
     return found.d_q, found.d_k, d_v, found.d_g, found.d_beta, d_a_log, d_bias, d_initial, None, None, None
 
 
