@@ -4,7 +4,6 @@ import contextlib
 import copy
 import dataclasses
 import io
-from unittest import mock
 
 import accelerate.hooks
 import fla_bundle as fla
