@@ -59,7 +59,7 @@ class Op:
     is_trivial: Callable[[Any], bool] = lambda call: False  # A call with nothing to compute takes the torch route.
     empty_gradient: Callable[[str, Tensor], Tensor] = empty_like  # From an input's name and tensor.
     # A check may tell 1 from True or 1.0, which are equal in a replay's key. So the key also has these types.
-    option_types: Callable[[Any], Hashable] = lambda options: tuple(map(type, options))
+    option_types: Callable[[Any], object] = lambda options: tuple(map(type, options))
     with_gradients: "Op | None" = None  # It takes the calls that need gradients, if this op has none.
     inlines_torch_route: bool = False  # Whether a tracer may see through that route, where it is sure to be taken.
 
