@@ -12,6 +12,7 @@ from .native.delta_rule.api import (
     kda_update,
 )
 from .native.integrations.transformers.kernelize import kernelize
+from .native.integrations.upstream.patch import patch_fla
 from .native.mla.api import mla_decode_fwd
 from .native.norm.api import rms_norm_gated
 from .native.self_test import self_test
@@ -33,6 +34,7 @@ __all__ = [
     "mla_decode_fwd",
     "modules",
     "ops",
+    "patch_fla",
     "rms_norm_gated",
     "self_test",
 ]

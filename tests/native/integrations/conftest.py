@@ -1,4 +1,5 @@
 import collections
+import functools
 from unittest import mock
 
 import pytest
@@ -36,6 +37,7 @@ def calls(monkeypatch):
     counts = collections.Counter()
 
     def counted(name, op):
+        @functools.wraps(op)
         def call(*args, **kwargs):
             counts[name] += 1
             return op(*args, **kwargs)

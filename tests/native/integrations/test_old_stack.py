@@ -14,7 +14,15 @@ HERE = Path(__file__).parent
 @pytest.mark.skipif(not OLD_STACK.is_dir(), reason="the old stack is not installed")
 def test_models_pass_on_the_old_stack():
     # The kernels see nothing new there, so the slow runs in the interpreter are left out.
-    arguments = ["-q", "--tb=short", "-p", "no:cacheprovider", "-k", "not triton and not old_stack", str(HERE)]
+    arguments = [
+        "-q",
+        "--tb=short",
+        "-p",
+        "no:cacheprovider",
+        "-k",
+        "not triton and not old_stack and not patch_fla",
+        str(HERE),
+    ]
     program = (
         "import sys, pytest, importlib.metadata as m; "
         "assert (m.version('transformers'), m.version('kernels')) == ('5.17.0', '0.16.2'); "

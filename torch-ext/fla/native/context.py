@@ -39,7 +39,7 @@ class CPContext:
     conv1d_kernel_size: int | None
 
     def slots_of(self, rank: int) -> tuple[int, ...]:
-        return _slots_of(rank, self.world_size, self.layout)
+        return slots_of(rank, self.world_size, self.layout)
 
     def tokens_before(self, slot: int) -> int:
         """How many tokens of the slot's first sequence lie in earlier slots."""
@@ -62,7 +62,7 @@ class CPContext:
         return torch.cat([tensor.narrow(dim, part.slot * self.part_len, self.part_len) for part in self.parts], dim)
 
 
-def _slots_of(rank: int, world_size: int, layout: str) -> tuple[int, ...]:
+def slots_of(rank: int, world_size: int, layout: str) -> tuple[int, ...]:
     return (rank,) if layout == "contiguous" else (rank, 2 * world_size - 1 - rank)
 
 
@@ -95,7 +95,7 @@ def build_cp_context(
     rank, world_size = dist.get_rank(group), dist.get_world_size(group)
     if rank < 0:
         checks.fail(f"group must include this process, rank {dist.get_rank()}")
-    slots = _slots_of(rank, world_size, layout)
+    slots = slots_of(rank, world_size, layout)
     part_len, remainder = divmod(bounds[-1], world_size * len(slots))
     if remainder or not part_len:
         checks.fail(

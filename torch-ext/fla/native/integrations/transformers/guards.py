@@ -183,6 +183,24 @@ class Backbone:
                 )
 
 
+@dataclass(frozen=True)
+class UpstreamBackbone:
+    """For a stack of flash-linear-attention's layers. They read `cu_seqlens`, and no other sign of packing."""
+
+    title: str
+
+    def forward(self, original: type[nn.Module]) -> Callable[..., Any]:
+        obstacle = f"{self.title}, whose layers keep them apart only if they get cu_seqlens"
+        refusing = Backbone(obstacle, None, self.title, True, False, False, ()).forward(original)
+
+        @functools.wraps(original.forward)
+        def forward(model: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            is_understood = kwargs.get("cu_seqlens") is not None and kwargs.get("cp_context") is None
+            return (own_forward if is_understood else refusing)(model, *args, **kwargs)
+
+        return forward
+
+
 def _why_a_graph_cannot_pack(model: Any, call: dict[str, Any]) -> str | None:
     """A graph cannot ask whether positions restart. It treats every batch as packed, unless that would lose something
     that a plain batch needs."""

@@ -6,8 +6,9 @@ cannot reach latent attention or the model's inputs, which have no hook.
 
 from torch import nn
 
+from ..upstream import patch
 from . import survey
-from .guards import Backbone, Block
+from .guards import Backbone, Block, UpstreamBackbone
 from .hooked_functions import hook_of, shared_functions
 from .report import Report
 from .subclasses import Replacement, Role, is_switched, switch_function, switch_module
@@ -47,11 +48,27 @@ def _about_packing(findings: list[Finding], guards: list[tuple[Finding, Backbone
     return "This is part of a model, so a packed batch must come with cu_seq_lens_q or seq_idx."
 
 
+def _switch_upstream(findings: list[Finding]) -> Report:
+    """For a model that is built from an installed flash-linear-attention."""
+    is_new, patched = not patch.is_patched(), patch.patch_fla()
+    report = Report(
+        replaced={f.name: f.upstream_functions for f in findings if f.upstream_functions},
+        packing="A packed batch must come with cu_seqlens.",
+        upstream=patched.version,
+        _undos=[patched.undo] * is_new,
+    )
+    for finding in findings:
+        if survey.is_backbone(finding.module) and not is_switched(finding.module):
+            report._undos.append(switch_module(finding.module, UpstreamBackbone(finding.title)))
+    return report
+
+
 def kernelize(model: nn.Module) -> Report:
     """Switch a transformers model, or a part of one, to this bundle's layers, in place.
 
     They serve every device, training, inference and `torch.compile`, so one call is enough. Other modules are left as
-    they are. Nothing is changed if this raises.
+    they are. A model that is built from an installed flash-linear-attention gets `patch_fla()` instead. Nothing is
+    changed if this raises.
 
     Returns:
         A report: print it, read its `replaced` and `left_alone`, or call its `undo()`.
@@ -61,6 +78,8 @@ def kernelize(model: nn.Module) -> Report:
     findings = [survey.examine(name, module) for name, module in model.named_modules()]
     ours = [finding for finding in findings if finding.layers or finding.is_checked_latent_attention]
     left_alone = {finding.name: finding.left_alone for finding in findings if finding.left_alone}
+    if not ours and any(finding.upstream_functions for finding in findings):
+        return _switch_upstream(findings)
     if not ours:
         raise ValueError(
             f"kernelize: {type(model).__name__} has no delta rule, causal convolution, gated norm or latent attention "

@@ -14,6 +14,7 @@ class Report:
     left_alone: dict[str, str] = field(default_factory=dict)  # a module's name: what of it is not ours, and why
     packing: str = ""  # what becomes of a packed batch
     process_wide: bool = False  # older releases of `kernels` share a hooked function among all models of a class
+    upstream: str | None = None  # the version of the installed flash-linear-attention, if the model runs through that
     _undos: list[Undo] = field(default_factory=list, repr=False)
 
     def __str__(self) -> str:
@@ -31,10 +32,12 @@ class Report:
             lines.append(self.packing)
         if self.process_wide:
             lines.append("This release of `kernels` switches the functions for every model of this class.")
+        if self.upstream:
+            lines.append(f"These are flash-linear-attention {self.upstream}'s, and are switched for the whole process.")
         return "\n".join(lines)
 
     def undo(self) -> None:
         """Put back what ran before."""
         while self._undos:
             self._undos.pop()()
-        self.replaced, self.left_alone, self.packing, self.process_wide = {}, {}, "", False
+        self.replaced, self.left_alone, self.packing, self.process_wide, self.upstream = {}, {}, "", False, None

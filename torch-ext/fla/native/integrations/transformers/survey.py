@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from torch import nn
 
 from .... import layers
+from ..upstream.users import functions_called_by
 from . import latent_attention
 from .checked_models import LATENT_ATTENTION, PACKABLE, defining_class, family
 from .guards import Backbone
@@ -33,6 +34,7 @@ class Finding:
     module: nn.Module
     layer: Layer | None = None  # replaces the module's `forward`
     functions: list[tuple[nn.Module, Layer]] = field(default_factory=list)  # each hooked function that it calls
+    upstream_functions: list[str] = field(default_factory=list)  # those of pip's `fla` that it calls, and we have
     left_alone: str | None = None
     obstacle: str | None = None  # names the module, if packed sequences would mix in it
 
@@ -81,6 +83,7 @@ def examine(name: str, module: nn.Module) -> Finding:
     finding, kind = Finding(name, module), defining_class(module).__name__
     functions = functions_of(module)
     finding.functions = [(f, _fitting(BY_HOOK[hook_of(f)], f, name)) for f in functions if hook_of(f) in BY_HOOK]
+    finding.upstream_functions = functions_called_by(defining_class(module))
     has_delta_rule = any(hook_of(function) in _DELTA_RULE_HOOKS for function in functions)
     if hook_of(module) in BY_HOOK:
         finding.layer = _fitting(BY_HOOK[hook_of(module)], module, name)

@@ -1,0 +1,1 @@
+"""`patch_fla`: running an installed flash-linear-attention, "upstream", on our ops."""
