@@ -9,7 +9,7 @@ PIP := PIP_USER=0 $(PY) -m pip install --quiet --disable-pip-version-check --no-
 VENV := .venv/.installed
 STACKS := $(patsubst requirements/stack-%.txt,.venv/stacks/%/.installed,$(wildcard requirements/stack-*.txt))
 
-.PHONY: setup sync build demo lint api test
+.PHONY: setup sync build demo lint api test test-fast test-gpu
 .NOTPARALLEL:
 
 setup: $(VENV)
@@ -47,3 +47,15 @@ api: sync
 
 test: lint api build $(STACKS)
 	$(PY) -m pytest -q -n $(JOBS) --maxprocesses 4 --dist worksteal
+
+# The host code, and each op's kernels on small random calls.
+FAST := runtime test_layout.py test_self_test.py conv norm delta_rule/test_arguments.py delta_rule/test_decode.py \
+	delta_rule/test_random.py mla/test_arguments.py mla/test_mla.py integrations/test_switch.py
+
+test-fast: sync
+	$(PY) -m ruff check
+	$(PY) -m pytest -q -n $(JOBS) --maxprocesses 4 --dist worksteal -m "not targets" $(addprefix tests/native/,$(FAST))
+
+test-gpu: $(VENV)
+	@$(PY) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("error: torch finds no GPU")'
+	$(PY) -m pytest -q -n $(JOBS) --maxprocesses 15 tests/native/test_every_kernel.py $(if $(ARCH),--run-as $(ARCH))

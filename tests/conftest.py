@@ -5,12 +5,11 @@ import os
 
 import pytest
 import torch
-from support import cards, gpu, interpreter
+from support import cards, gpu
 from support.bundle import import_source_tree
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
-    interpreter.patch_once_for_each_launch()
 elif "PYTEST_XDIST_WORKER" in os.environ:
     gpu.compile_each_kernel_once()
 torch.set_num_threads(1)

@@ -107,10 +107,11 @@ def _summary(kernel):
 
 
 @contextlib.contextmanager
-def compiling(arch, only=""):
+def compiling(arch, only="", once=False):
     """Within this, a launch compiles for `arch` and adds Triton's compiled kernel to the list that is yielded.
 
-    `only` is a part of the names of the kernels to compile, or a list of them.
+    `only` is a part of the names of the kernels to compile, or a list of them. With `once`, only the first launch
+    of each kernel in each direction is compiled.
     """
     import triton
     from triton.backends.compiler import GPUTarget
@@ -118,13 +119,16 @@ def compiling(arch, only=""):
     target = GPUTarget("cuda", int(arch[2:]), 32) if arch.startswith("sm") else GPUTarget("hip", arch, 64)
     driver = mock.Mock(get_current_target=lambda: target, get_current_device=lambda: arch)
     triton.runtime.driver.set_active(driver)
-    real_run, kernels = triton.JITFunction.run, []
+    real_run, kernels, seen = triton.JITFunction.run, [], set()
 
     def compile_only(self, *args, warmup, **kwargs):
         if warmup:
             return real_run(self, *args, warmup=True, **kwargs)
         if not (only in self.__name__ if isinstance(only, str) else self.__name__ in only):
             return None
+        if once and (self.__name__, kwargs.get("REVERSE")) in seen:
+            return None
+        seen.add((self.__name__, kwargs.get("REVERSE")))
         kernel = real_run(self, *args, warmup=True, **kwargs)
         if not any(kernel is known for known in kernels):
             kernels.append(kernel)
@@ -133,11 +137,11 @@ def compiling(arch, only=""):
         yield kernels
 
 
-def compile_for(arch, launches, *args, only=""):
+def compile_for(arch, launches, *args, only="", once=False):
     """Every distinct kernel that `launches(hardware, *args)` starts."""
     card = hardware_of(arch)
     with (
-        compiling(arch, only) as kernels,
+        compiling(arch, only, once) as kernels,
         as_card(card),
         without_replays(),
         torch.autograd.set_multithreading_enabled(False),
@@ -155,25 +159,25 @@ def _server(triton):
     return subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
 
-def compile_elsewhere(arch, launches, *args, triton=None, only=""):
+def compile_elsewhere(arch, launches, *args, triton=None, **choice):
     """`compile_for` in a fresh process. `launches` is a module-level function, and `args` are JSON values."""
     if triton and not (STACKS / f"triton-{triton}").is_dir():
         pytest.skip(f"Triton {triton} is not installed; `make test` does that")
     server = _server(triton)
-    request = json.dumps([triton, arch, launches.__code__.co_filename, launches.__name__, args, only])
+    request = json.dumps([triton, arch, launches.__code__.co_filename, launches.__name__, args, choice])
     print(request, file=server.stdin, flush=True)
     reply = json.loads(server.stdout.readline())
     assert isinstance(reply, list), reply
     return [Compiled(**fields) for fields in reply]
 
 
-def _reply(triton, arch, path, name, args, only):
+def _reply(triton, arch, path, name, args, choice):
     try:
         assert triton in (None, ".".join(map(str, hardware_of(arch).triton))), f"this is not Triton {triton}"
         spec = importlib.util.spec_from_file_location("launches", path)
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
-        return [asdict(kernel) for kernel in compile_for(arch, getattr(module, name), *args, only=only)]
+        return [asdict(kernel) for kernel in compile_for(arch, getattr(module, name), *args, **choice)]
     except Exception:
         return traceback.format_exc()[-4000:]
 

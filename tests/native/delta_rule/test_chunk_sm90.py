@@ -88,7 +88,7 @@ def hopper_launches(hardware, kda):
 @pytest.mark.parametrize("triton", TRITONS)
 @pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
 def test_they_compile_and_fit(kda, triton):
-    kernels = compile_elsewhere("sm90", hopper_launches, kda, triton=triton, only="_sm90")
+    kernels = compile_elsewhere("sm90", hopper_launches, kda, triton=triton, only="_sm90", once=triton is not None)
     own = "prepare_kda kda_gradients" if kda else "gdn_fused scan summarise gdn_gradients"
     assert {kernel.name.removesuffix("_sm90") for kernel in kernels} == set(own.split())
     for kernel in kernels:

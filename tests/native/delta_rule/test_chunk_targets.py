@@ -58,7 +58,7 @@ def test_compiles_for_each_target(arch, kda):
 
 @pytest.mark.parametrize(("arch", "kda"), [("sm90", False), ("sm100", True), ("gfx950", False)])
 def test_compiles_with_the_newest_triton(arch, kda):
-    check(arch, compile_elsewhere(arch, launches, kda, "bfloat16", 128, 128, 4, kda, triton=NEWEST_TRITON))
+    check(arch, compile_elsewhere(arch, launches, kda, "bfloat16", 128, 128, 4, kda, triton=NEWEST_TRITON, once=True))
 
 
 @pytest.mark.parametrize(

@@ -36,22 +36,21 @@ def compiled(arch, requests, triton):
 
 @EVERY_TRITON
 def test_gfx950_uses_mfma_and_does_not_spill(triton):
-    gluon, portable = compiled("gfx950", [("gluon", "16 heads"), ("triton", "fp8")], triton)
-    assert (gluon.name, gluon.spilled) == ("attend_gfx950", 0)
-    assert "v_mfma_f32_16x16x32_bf16" in gluon.assembly and "global_load_lds_dwordx4" in gluon.assembly
-    assert "v_mfma" in portable.assembly
+    (kernel,) = compile_elsewhere("gfx950", launches, [("gluon", "16 heads")], triton=triton, only="attend")
+    assert (kernel.name, kernel.spilled) == ("attend_gfx950", 0) and kernel.shared <= TARGETS["gfx950"][1] * 1024
+    assert "v_mfma_f32_16x16x32_bf16" in kernel.assembly and "global_load_lds_dwordx4" in kernel.assembly
 
 
 @EVERY_TRITON
 def test_sm90_uses_wgmma(triton):
-    requests = [("gluon", shape) for shape in ("16 heads", "32 heads", "fp8", "128 heads")]
-    *gluon, portable = compiled("sm90", [*requests, ("triton", "32 heads")], triton)
-    assert [kernel.name for kernel in gluon] == ["attend_sm90"] * 3 + ["attend_sm90_wide"]
-    for kernel in gluon:
-        assert "wgmma" in kernel.assembly and "cp.async" in kernel.assembly and kernel.spilled <= 128
-    assert 2 * (gluon[2].shared + 1024) <= 228 * 1024, "two FP8 programs must fit on an SM"
-    assert gluon[0].spilled == gluon[1].spilled == 0
-    assert "cp.async" in portable.assembly
+    requests = [("gluon", shape) for shape in ["128 heads", "fp8", "16 heads"] + ["32 heads"] * (triton is None)]
+    wide, fp8, *narrow = kernels = compile_elsewhere("sm90", launches, requests, triton=triton, only="attend")
+    assert [kernel.name for kernel in kernels] == ["attend_sm90_wide"] + ["attend_sm90"] * (len(requests) - 1)
+    for kernel in kernels:
+        assert "wgmma" in kernel.assembly and "cp.async" in kernel.assembly
+        assert kernel.shared <= TARGETS["sm90"][1] * 1024
+    assert 2 * (fp8.shared + 1024) <= 228 * 1024, "two FP8 programs must fit on an SM"
+    assert max(wide.spilled, fp8.spilled) <= 128 and not any(kernel.spilled for kernel in narrow)
 
 
 @pytest.mark.parametrize(
@@ -59,14 +58,16 @@ def test_sm90_uses_wgmma(triton):
     [
         ("sm80", ["16 heads", "fp8"], None),
         ("sm89", ["128 heads", "fp8", "float32", "wide", "unaligned"], None),  # the least shared memory
-        ("sm90", ["fp8"], None),
+        ("sm90", ["32 heads", "fp8"], None),
         ("sm100", ["128 heads"], None),
         ("sm120", ["16 heads"], NEWEST_TRITON),
         ("gfx942", ["128 heads", "float32", "unaligned"], None),
         ("gfx942", ["16 heads"], NEWEST_TRITON),
+        ("gfx950", ["fp8"], None),
     ],
 )
 def test_the_triton_route_fits(arch, shapes, triton):
     kernels = compiled(arch, [("triton", shape) for shape in shapes], triton)
     assert len(kernels) == len(shapes)
     assert ("mma" if arch.startswith("sm") else "v_mfma") in kernels[0].assembly
+    assert arch != "sm90" or "cp.async" in kernels[0].assembly
