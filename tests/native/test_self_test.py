@@ -18,7 +18,7 @@ def as_a_user():
 def test_it_reports_every_op_with_its_route(capsys):
     with torch.no_grad():
         report = fla.self_test()
-    ops = {name for name in fla.__all__ if "_" in name.strip("_")} - {"build_cp_context", "self_test"}
+    ops = {name for name in fla.__all__ if "_" in name.strip("_")} - {"build_cp_context", "patch_fla", "self_test"}
     assert report.passed and {outcome.op.split()[0] for outcome in report.outcomes} == ops
     routes = (
         {"torch"}
