@@ -11,19 +11,23 @@ from bundler.files import user_path
 from harness.chart import chart
 from harness.files import replace_text
 from harness.results import load
-from harness.tables import tables
+from harness.tables import side_by_side, tables
 
 ROOT = Path(__file__).resolve().parents[1]
-BEGIN, END = "<!-- benchmarks:begin -->", "<!-- benchmarks:end -->"
+RESULTS = ROOT / "benchmarks" / "results"
 
 
-def between_markers(page: Path, text: str) -> str:
-    old = page.read_bytes().decode("utf-8")
-    before, _, rest = old.partition(BEGIN)
-    _, found, after = rest.partition(END)
-    if not found:
-        raise ValueError(f"{page} must have the lines {BEGIN} and {END}, in that order")
-    return before + f"{BEGIN}\n{text}\n{END}".replace("\n", "\r\n" if "\r\n" in old else "\n") + after
+def with_sections(page: Path, sections: dict[str, str]) -> str:
+    """The page with each text between the markers of its name."""
+    text = page.read_bytes().decode("utf-8")
+    for name, section in sections.items():
+        begin, end = f"<!-- {name}:begin -->", f"<!-- {name}:end -->"
+        before, _, rest = text.partition(begin)
+        _, found, after = rest.partition(end)
+        if not found:
+            raise ValueError(f"{page} must have the lines {begin} and {end}, in that order")
+        text = before + f"{begin}\n{section}\n{end}".replace("\n", "\r\n" if "\r\n" in text else "\n") + after
+    return text
 
 
 def main() -> None:
@@ -35,10 +39,13 @@ def main() -> None:
     parser.add_argument("--chart", type=user_path, default=ROOT / "docs" / "performance.svg")
     args = parser.parse_args()
     try:
-        shapes = load(args.results or sorted((ROOT / "benchmarks" / "results").glob("*.json")))
+        shapes = load(args.results or sorted(RESULTS.glob("*.json")))
         if not shapes:
             raise ValueError("there are no results; make some with benchmarks/run.py --json FILE")
-        outputs = {args.page: between_markers(args.page, tables(shapes)), args.chart: chart(shapes)}
+        sections = {"benchmarks": tables(shapes)}
+        if not args.results:
+            sections["tritons"] = side_by_side([load([path]) for path in sorted(RESULTS.glob("tritons/*.json"))])
+        outputs = {args.page: with_sections(args.page, sections), args.chart: chart(shapes)}
         for path, text in outputs.items():
             replace_text(path, text)
             print(f"wrote {path}")

@@ -22,6 +22,7 @@ class Row:
     results: dict[str, dict[str, Any]]
     card: str
     machine: str
+    triton: str
 
     def ms(self, name: str) -> float | None:
         """A contender's time, if its result was right."""
@@ -47,7 +48,8 @@ def _read(path: Path) -> list[Row]:
             raise ValueError(f"its format is {run['format']!r}, not 1")
         versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
         machine = f"{run['card']}; {versions}; upstream {run['upstream']}"
-        return [Row(**row, card=run["card"], machine=machine) for row in run["rows"]]
+        triton = run["versions"].get("triton", "")
+        return [Row(**row, card=run["card"], machine=machine, triton=triton) for row in run["rows"]]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise ValueError(f"{path} is not a result file of run.py: {type(error).__name__}: {error}") from error
 

@@ -1,6 +1,7 @@
 """Results as Markdown tables, one for each op."""
 
 import html
+import math
 import re
 from collections.abc import Callable
 
@@ -87,3 +88,26 @@ def tables(shapes: list[Shape]) -> str:
     ops = dict.fromkeys(row.op for row in sorted(rows, key=lambda row: not row.headline))
     sections = [_table([shape for shape in shapes if shape[0].op == op], with_card) for op in ops]
     return "\n\n".join([f"Measured on:\n\n{machines}", *sections])
+
+
+def side_by_side(runs: list[list[Shape]]) -> str:
+    """A column for each Triton's run. An op that only the first run has gets a table of its own."""
+    found = [{(shape[0].op, shape[0].shape): shape for shape in run} for run in runs]
+    lines = [["op", "shape", *(f"Triton {_text(run[0][0].triton)}, ms" for run in runs)]]
+    lines.append(["---", "---", *["---:"] * len(runs)])
+    for key, shape in found[0].items():
+        if all(key in run for run in found):
+            slowest = [max(run[key], key=lambda row: row.ms("ours") or math.inf) for run in found]
+            speeds = [f" ({_speed(row)})" if row.baseline == "upstream" and _speed(row) else "" for row in slowest]
+            cells = [_time(row, "ours", 1.0) + speed for row, speed in zip(slowest, speeds, strict=True)]
+            lines.append([_text(shape[0].heading), _text(shape[0].shape), *cells])
+    rest = [shape for key, shape in found[0].items() if not all(key in run for run in found)]
+    cards = ", ".join(dict.fromkeys(_text(run[0][0].card) for run in runs))
+    ops = dict.fromkeys(shape[0].op for shape in rest)
+    return "\n\n".join(
+        [
+            f"Measured on {cards}, with the speed-up over upstream where that ran too:",
+            "\n".join(f"| {' | '.join(line)} |" for line in lines),
+            *(_table([shape for shape in rest if shape[0].op == op], with_card=False) for op in ops),
+        ]
+    )

@@ -103,3 +103,10 @@ def test_a_report_that_fails_changes_nothing(files, broken, message):
     done = command("report.py", results, "--page", page, "--chart", chart)
     assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr
     assert page.read_bytes() == before and not chart.exists()
+
+
+def test_the_committed_page_is_what_the_results_give(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_bytes(committed := (ROOT / "docs" / "performance.md").read_bytes())
+    assert command("report.py", "--page", page, "--chart", tmp_path / "chart.svg").returncode == 0
+    assert page.read_bytes() == committed and b"| Triton 3.7.1, ms | Triton 3.8.0, ms |" in committed

@@ -10,7 +10,6 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
     mbarrier,
     tma,
     warpgroup_mma,
@@ -37,7 +36,6 @@ _HALF_ROWS = gl.constexpr(gl.BlockedLayout([1, 8], [16, 2], [4, 1], [0, 1]))
 _KEY_STAGES = gl.constexpr(3)  # scanned, prepared and loading
 _VALUE_STAGES = gl.constexpr(2)
 _PREPARING_REGISTERS = gl.constexpr(152)  # of 168 for each thread; the scan's then have 176
-_MINUS_K_SCALE, _Q_SCALE, _TAIL_SCALE = gl.constexpr(0), gl.constexpr(1), gl.constexpr(2)
 # Named barriers that hand `prepared` back and forth.
 _WRITTEN, _FREE = gl.constexpr(8), gl.constexpr(9)
 
@@ -61,7 +59,9 @@ class _Prepared(NamedTuple):
     inverse: Any
     remainder: Any
     mixer: Any
-    scales: Any  # Four vectors end to end, of which the last is spare.
+    minus_k_scale: Any
+    q_scale: Any
+    tail_scale: Any
     decay: Any
 
 
@@ -71,19 +71,8 @@ def _vector(SIZE: gl.constexpr = CHUNK):
 
 
 @gluon.jit
-def _store_scales(prepared, vectors):
-    """Every warp has all three vectors, and stores one. So each entry has one writer, which racecheck can follow."""
-    BY_WARP: gl.constexpr = gl.BlockedLayout([1, 2], [1, 32], [4, 1], [1, 0])
-    warp, rows = gl.arange(0, 4, gl.SliceLayout(1, BY_WARP))[:, None], gl.zeros([4, CHUNK], gl.float32, BY_WARP)
-    for n in gl.static_range(len(vectors)):
-        vector = gl.convert_layout(vectors[n], gl.SliceLayout(0, BY_WARP), assert_trivial=True)
-        rows = gl.where(warp >= n, vector[None, :], rows)
-    prepared.scales.store(rows.reshape([4 * CHUNK]))
-
-
-@gluon.jit
-def _scale(prepared, WHICH: gl.constexpr):
-    return prepared.scales.slice(WHICH * CHUNK, CHUNK).load(_TOKENS)[None, :]
+def _as_row(vector):
+    return vector.load(_TOKENS)[None, :]
 
 
 @gluon.jit
@@ -185,12 +174,14 @@ def _prepare(
         low = to_16_bits(inverse - to_float32(high))
 
         named_barrier("sync", _FREE)
-        _store_scales(prepared, (-scales[0], scales[1], scales[2]))
+        prepared.minus_k_scale.store(-scales[0])
+        prepared.q_scale.store(scales[1])
+        prepared.tail_scale.store(scales[2])
         prepared.decay.store(gl.full([128], 0, gl.float32, gl.BlockedLayout([1], [32], [4], [0])) + gl.exp2(total))
         prepared.inverse.store(high)
         prepared.remainder.store(low)
         prepared.mixer.store(to_16_bits(warpgroup_mma_wait(0, (mixer,)) * decay * (scale / BETA_GAIN)))
-        fence_async_shared()
+        fence_and_sync()
         named_barrier("arrive", _WRITTEN)
     named_barrier("sync", _FREE)
 
@@ -263,7 +254,7 @@ def _scan(
         mbarrier.wait(values.barriers.index(stage), chunk // _VALUE_STAGES & 1)
         named_barrier("sync", _WRITTEN)
         v = matrix(values.v.index(stage)).permute((1, 0)).load(_BY_TOKEN)
-        x = as_left_operand(to_16_bits(to_float32(v) + x * _scale(prepared, _MINUS_K_SCALE)), _BY_TOKEN)
+        x = as_left_operand(to_16_bits(to_float32(v) + x * _as_row(prepared.minus_k_scale)), _BY_TOKEN)
         if O is None:
             square.store_triangle(Inverses, 2 * record, prepared.inverse.load(square.whole_rows(8)))
             square.store_triangle(Inverses, 2 * record + 1, prepared.remainder.load(square.whole_rows(8)))
@@ -276,14 +267,15 @@ def _scan(
         # From here on, each product runs while the threads work on the result of the one before it.
         z = warpgroup_mma(x, prepared.inverse, product(x, prepared.remainder, _BY_TOKEN, True), is_async=True)
         if O is not None:
-            o = warpgroup_mma(x, prepared.mixer, o * _scale(prepared, _Q_SCALE), is_async=True)
+            o = warpgroup_mma(x, prepared.mixer, o * _as_row(prepared.q_scale), is_async=True)
         s *= prepared.decay.load(gl.SliceLayout(1, _STATE))[:, None]
         z = warpgroup_mma_wait(0 if O is None else 1, (z,))
         if O is None:
             result.store(to_16_bits(z))
-        s = warpgroup_mma(as_left_operand(to_16_bits(z * _scale(prepared, _TAIL_SCALE)), _STATE), k, s, is_async=True)
+        s = warpgroup_mma(as_left_operand(to_16_bits(z * _as_row(prepared.tail_scale)), _STATE), k, s, is_async=True)
         if O is not None:
             o = warpgroup_mma_wait(1, (o,))
+        tl.debug_barrier()  # Only racecheck needs this.
         named_barrier("arrive", _FREE)
         if O is not None:
             matrix(result).permute((1, 0)).store(to_16_bits(o))
@@ -349,7 +341,9 @@ def gdn_fused_sm90(
         gl.allocate_shared_memory(gl.bfloat16, [CHUNK, CHUNK], MATRIX),
         gl.allocate_shared_memory(gl.bfloat16, [CHUNK, CHUNK], MATRIX),
         gl.allocate_shared_memory(gl.bfloat16, [CHUNK, CHUNK], MATRIX),
-        _vector(4 * CHUNK),
+        _vector(),
+        _vector(),
+        _vector(),
         _vector(HEAD),
     )
     fence_and_sync()
