@@ -39,7 +39,7 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.11"
-      - run: python scripts/sync.py
+      - run: pip install pydantic && python scripts/sync.py
       - name: Compare the API with the base branch's last release
         env:
           BASE: origin/${{ github.base_ref || 'main' }}

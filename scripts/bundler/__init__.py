@@ -1,8 +1,10 @@
-"""The logic of the commands in scripts/. It needs only the standard library, apart from `publish`."""
+"""The logic of the commands in scripts/. It needs only pydantic, apart from `publish`."""
 
 import importlib.util
 import sys
 
-if sys.version_info < (3, 10) or (sys.version_info < (3, 11) and not importlib.util.find_spec("tomli")):
-    print("error: the scripts need Python 3.11 or later, or 3.10 with tomli; use .venv/bin/python", file=sys.stderr)
+_NEEDS = ["pydantic", *["tomli"] * (sys.version_info < (3, 11))]
+if sys.version_info < (3, 10) or not all(map(importlib.util.find_spec, _NEEDS)):
+    message = "the scripts need pydantic, and Python 3.11 or later, or 3.10 with tomli; use .venv/bin/python"
+    print(f"error: {message}", file=sys.stderr)
     sys.exit(2)

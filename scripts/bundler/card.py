@@ -35,6 +35,9 @@ fla = get_kernel("{repo}", version={manifest.version}, trust_remote_code=True)
 
 The API below never changes on the branch `{manifest.branch}`.
 
+`fla.kernelize(model)` switches a transformers model to these kernels, and `fla.self_test()` checks them on your device.
+`kernels benchmark {repo} --version {manifest.version}` times them.
+
 ## Functions
 
 ```python
@@ -54,5 +57,5 @@ The API below never changes on the branch `{manifest.branch}`.
 {_names(api, "modules")}
 
 `ops` and `modules` are those of [flash-linear-attention](https://github.com/fla-org/flash-linear-attention)
-{upstream}, under the terms in each variant's `UPSTREAM_LICENSE`.
+{upstream}, whose licence is in each variant beside ours.
 """.encode()

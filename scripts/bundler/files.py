@@ -4,23 +4,14 @@ import codecs
 import hashlib
 import json
 import os
-import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
 
 from .command import Failure
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
 Tree = dict[str, bytes]  # contents by relative POSIX path
-T = TypeVar("T")
 _TEXT = (".py", ".pyi", ".json", ".toml", ".md", ".txt", ".patch", ".nix", ".lock", "LICENSE")
-_KINDS = {str: "a string", int: "an integer", list: "a list", dict: "a table"}
 
 
 def sha256(data: bytes) -> str:
@@ -55,6 +46,15 @@ def read_bytes(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise Failure(f"cannot read {path}: {error.strerror}") from None
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise Failure(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise Failure(f"{path} is not UTF-8 text; save it as UTF-8") from None
 
 
 def read_tree(folder: Path, entries: Iterable[str] | None = None) -> Tree:
@@ -117,77 +117,5 @@ def differences(old: Tree | dict[str, str], new: Tree | dict[str, str]) -> dict[
     }
 
 
-def decode(data: bytes, where: object) -> str:
-    try:
-        if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):  # what `>` writes in Windows PowerShell
-            data = data.decode("utf-16").encode()
-        return unix_text(data).decode()
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise Failure(f"{where}:{line}: not UTF-8 text; save the file as UTF-8") from None
-
-
 def json_bytes(value: object) -> bytes:
     return (json.dumps(value, indent=1, ensure_ascii=False) + "\n").encode()
-
-
-class Table:
-    """A TOML table or JSON object whose errors name the file and the key."""
-
-    def __init__(self, values: object, where: str) -> None:
-        if not isinstance(values, dict):
-            raise Failure(f"{where}: expected a table of keys and values, got {values!r:.60}")
-        self.values: dict[str, Any] = values
-        self.where = where
-
-    @classmethod
-    def from_toml(cls, path: Path) -> "Table":
-        try:
-            return cls(tomllib.loads(decode(read_bytes(path), path)), str(path))
-        except tomllib.TOMLDecodeError as error:
-            raise Failure(f"{path} is not valid TOML: {error}") from None
-
-    @classmethod
-    def from_json(cls, data: bytes, where: object) -> "Table":
-        try:
-            return cls(json.loads(decode(data, where)), str(where))
-        except (ValueError, RecursionError) as error:
-            raise Failure(f"{where} is not valid JSON: {error}") from None
-
-    def wrong(self, key: str, expected: str) -> Failure:
-        got = f"got {self.values[key]!r:.80}" if key in self.values else "but it is missing"
-        return Failure(f"{self.where}: `{key}` must be {expected}, {got}")
-
-    def only(self, *keys: str) -> "Table":
-        for key in self.values:
-            if key not in keys:
-                raise Failure(f"{self.where}: unknown key `{key}`; the known ones are {', '.join(keys)}")
-        return self
-
-    def get(self, key: str, kind: type[T], default: T | None = None) -> T:
-        value = self.values.get(key, default)
-        if type(value) is not kind:
-            raise self.wrong(key, _KINDS[kind])
-        return value
-
-    def text(self, key: str) -> str:
-        if not self.get(key, str).strip():
-            raise self.wrong(key, "a string that is not blank")
-        return self.get(key, str)
-
-    def positive(self, key: str) -> int:
-        if self.get(key, int) < 1:
-            raise self.wrong(key, "1 or more")
-        return self.get(key, int)
-
-    def strings(self, key: str, default: list[str] | None = None) -> tuple[str, ...]:
-        values = self.get(key, list, default)
-        if not all(isinstance(value, str) for value in values):
-            raise self.wrong(key, "a list of strings")
-        return tuple(values)
-
-    def table(self, key: str, default: dict[str, Any] | None = None) -> "Table":
-        return Table(self.get(key, dict, default), f"{self.where} [{key}]")
-
-    def tables(self, key: str) -> list["Table"]:
-        return [Table(row, f"{self.where} [[{key}]] no. {i}") for i, row in enumerate(self.get(key, list, []), 1)]

@@ -1,57 +1,66 @@
 """build.toml, as kernel-builder and `kernels` define it for a bundle in pure Python."""
 
 import re
-from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
 
-from .command import Failure
-from .files import Table
+from pydantic import Field, PositiveInt, field_validator
 
-BACKENDS = ("cpu", "cuda", "rocm", "xpu")  # those that Triton or plain torch serves
-PYTHON_DEPENDS = ("einops",)  # the Hub allows only its own short list; torch and Triton are implied
-EDITION = 6
+from .tables import Table, from_toml, matching
+
+Backend = Literal["cann", "cpu", "cuda", "metal", "neuron", "rocm", "tpu", "xpu"]
+BACKENDS = get_args(Backend)
+REPO_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+GitUrl = Annotated[str, matching(r"\w+://\S+|\S+@\S+:\S+", "a git repository's URL")]
 
 
-@dataclass(frozen=True)
-class Manifest:
-    name: str
-    version: int
-    license: str
-    backends: tuple[str, ...]
-    python_depends: tuple[str, ...]
+class Hub(Table):
+    repo_id: Annotated[str, matching(REPO_ID, "of the form org/name")] | None = None
+    branch: Annotated[str, matching(r"\w[\w./-]*", "a branch's name")] | None = None
+
+
+class Manifest(Table):
+    """The table [general]."""
+
+    name: Annotated[str, matching("[a-z][a-z0-9-]*[a-z0-9]", "lower-case letters, digits and dashes")]
+    version: PositiveInt
+    edition: Literal[5, 6]
+    license: Annotated[str, matching(r"[A-Za-z0-9(][A-Za-z0-9.+() -]*(?<![. ])", "an SPDX expression such as MIT")]
+    backends: list[Backend] = Field(min_length=1)
+    python_depends: list[str] = Field(default=[])  # torch and Triton are implied.
+    upstream: GitUrl | None = None
+    source: GitUrl | None = None
+    hub: Hub = Field(default_factory=Hub)
+    # Only kernel-builder reads the rest.
+    build_layout: Literal["files", "zip"] = "files"
+    kernel_depends: list[Any] = Field(default=[])
+    cuda: dict[str, Any] | None = None
+    neuron: dict[str, Any] | None = None
+    tpu: dict[str, Any] | None = None
+    xpu: dict[str, Any] | None = None
+
+    @field_validator("backends", "python_depends")
+    @classmethod
+    def _has_no_repeats(cls, values: list[str]) -> list[str]:
+        if len(set(values)) < len(values):
+            raise ValueError("should name nothing twice")
+        return values
 
     @property
     def branch(self) -> str:
-        return f"v{self.version}"
+        return self.hub.branch or f"v{self.version}"
 
 
-def is_repo_id(text: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", text, re.ASCII))
+class _Noarch(Table):
+    pyext: list[str] = Field(default=["py", "pyi"])
+    cuda_capabilities: list[str] | None = Field(None, alias="cuda_capabilities")
+    rocm_archs: list[str] | None = Field(None, alias="rocm_archs")
 
 
-def _choices(table: Table, key: str, allowed: tuple[str, ...], default: list[str] | None = None) -> tuple[str, ...]:
-    values = table.strings(key, default)
-    for value in values:
-        if value not in allowed:
-            raise Failure(f"{table.where}: unknown entry {value!r} in `{key}`; the known ones are {', '.join(allowed)}")
-        if values.count(value) > 1:
-            raise Failure(f"{table.where}: {value!r} is in `{key}` twice")
-    return values
+class _File(Table):
+    general: Manifest
+    torch_noarch: _Noarch
 
 
 def load_manifest(path: Path) -> Manifest:
-    top = Table.from_toml(path).only("general", "torch-noarch")
-    general = top.table("general").only("name", "version", "edition", "license", "backends", "python-depends", "hub")
-    top.table("torch-noarch").only()
-    if not re.fullmatch("[a-z][a-z0-9-]*[a-z0-9]", general.get("name", str)):
-        raise general.wrong("name", "lower-case letters, digits and dashes")
-    if not re.fullmatch(r"[A-Za-z0-9(][A-Za-z0-9.+() -]*(?<![. ])", general.get("license", str)):
-        raise general.wrong("license", "an SPDX expression such as MIT")
-    if general.get("edition", int) != EDITION:
-        raise general.wrong("edition", str(EDITION))
-    if "hub" in general.values and not is_repo_id((hub := general.table("hub").only("repo-id")).get("repo-id", str)):
-        raise hub.wrong("repo-id", "of the form org/name")
-    if not (backends := _choices(general, "backends", BACKENDS)):
-        raise general.wrong("backends", f"one or more of {', '.join(BACKENDS)}")
-    depends = _choices(general, "python-depends", PYTHON_DEPENDS, [])
-    return Manifest(general.get("name", str), general.positive("version"), general.text("license"), backends, depends)
+    return from_toml(_File, path).general

@@ -17,6 +17,11 @@ class Project:
         return self.root / "build.toml"
 
     @property
+    def hub(self) -> Path:
+        """The tests and benchmarks that travel with the bundle."""
+        return self.root / "hub"
+
+    @property
     def rules(self) -> Path:
         return self.root / "upstream.toml"
 

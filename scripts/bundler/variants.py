@@ -2,6 +2,8 @@
 
 import base64
 import hashlib
+import io
+import zipfile
 from pathlib import Path
 
 from .api.model import Api
@@ -41,24 +43,47 @@ def _symbols(api: Api) -> bytes:
     )
 
 
-def variants(files: Tree, manifest: Manifest, api: Api) -> Tree:
-    files = dict(sorted((files | {"symbols.json": _symbols(api)}).items()))
-    digests = {path: base64.b64encode(hashlib.sha256(data).digest()).decode() for path, data in files.items()}
+def _digests(files: Tree) -> dict[str, str]:
+    return {path: base64.b64encode(hashlib.sha256(data).digest()).decode() for path, data in sorted(files.items())}
+
+
+def _archive(files: Tree) -> bytes:
+    """Its members have no date and are not compressed, so that the same files give the same bytes with any zlib."""
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w") as archive:
+        for path, contents in sorted(files.items()):
+            member = zipfile.ZipInfo(path)
+            member.create_system, member.external_attr = 3, 0o644 << 16
+            archive.writestr(member, contents)
+    return data.getvalue()
+
+
+def variants(files: Tree, manifest: Manifest, api: Api, zipped: bool = False) -> Tree:
+    """A client downloads each file by itself, so for the Hub the code is `zipped` into one."""
+    files = files | {"symbols.json": _symbols(api)}
     # `kernels` imports a variant under its id, which also names its custom ops: other contents need another id.
-    fingerprint = sha256(json_bytes([manifest.version, digests]))[:12]
+    fingerprint = sha256(json_bytes([manifest.version, _digests(files), *["zip"] * zipped]))[:12]
+    code = {path: data for path, data in files.items() if "/" in path or path.endswith(".py")}
+    archive = _archive(code) if zipped else b""
     built: Tree = {}
     for backend in manifest.backends:
+        module, variant = f"_{manifest.name.replace('-', '_')}_{backend}_{fingerprint}", files
+        if zipped:
+            variant = {path: data for path, data in files.items() if path not in code}
+            variant |= {f"{module}.zip": archive, "__init__.py": read_bytes(Path(__file__).with_name("zip_entry.py"))}
         metadata = {
             "name": manifest.name,
-            "id": f"_{manifest.name.replace('-', '_')}_{backend}_{fingerprint}",
+            "id": module,
             "version": manifest.version,
             "license": manifest.license,
-            "python-depends": list(manifest.python_depends),
+            **manifest.model_dump(include={"upstream", "source"}, exclude_none=True),
+            **({"build-layout": "zip"} if zipped else {}),
+            "python-depends": manifest.python_depends,
             "backend": {"type": backend},
-            "digest": {"algorithm": "sha256", "files": digests},
+            "digest": {"algorithm": "sha256", "files": _digests(variant)},
         }
-        variant = files | {"metadata.json": json_bytes(metadata)}
-        built |= {f"torch-{backend}/{path}": data for path, data in variant.items()}
+        variant = variant | {"metadata.json": json_bytes(metadata)}
+        built |= {f"torch-{backend}/{path}": data for path, data in sorted(variant.items())}
     return built
 
 

@@ -7,9 +7,11 @@ import os
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qs, unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlencode, urlsplit
 
 TOKEN = "hf_TestTokenOfTheMockHub"
+PAGE = 1000  # entries in one page of a listing
+MOST_OPERATIONS = 1000  # in a commit, and files in one request before it
 
 
 class HubError(Exception):
@@ -25,6 +27,8 @@ class MockHub:
     def __init__(self):
         self.branches = {}  # by repository, each branch's commit
         self.commits = {}  # each commit's files
+        self.private = set()  # repositories
+        self.is_approved = True  # whether the token's owner may create kernel repositories
         self.writes = []  # the path of each request that could have changed something
         self.before = lambda method, path: None  # a test's chance to raise HubError, or ConnectionError to hang up
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
@@ -75,7 +79,15 @@ class MockHub:
             raise HubError(404, "EntryNotFound")
         return [{"path": path, **entry} for path, entry in entries.items()]
 
+    def _page(self, entries, parts, query):
+        start = int(query.get("cursor", [0])[0])
+        following = f"{self.url}/{'/'.join(parts)}?{urlencode(query | {'cursor': [start + PAGE]}, doseq=True)}"
+        links = {"Link": f'<{following}>; rel="next"'} if start + PAGE < len(entries) else {}
+        return 200, entries[start : start + PAGE], links
+
     def _commit(self, repo, branch, body):
+        if len(body.splitlines()) > 1 + MOST_OPERATIONS:
+            raise HubError(413, message="Too many files in one commit")
         files = dict(self.files(repo, branch))
         for line in map(json.loads, body.splitlines()):
             key, value = line["key"], line["value"]
@@ -85,6 +97,9 @@ class MockHub:
                 files[value["path"]] = base64.b64decode(value["content"])
             elif key == "deletedFile":
                 del files[value["path"]]
+            elif key == "deletedFolder":
+                folder = value["path"].rstrip("/") + "/"
+                files = {path: data for path, data in files.items() if not path.startswith(folder)}
         commit = self.put(repo, branch, files)
         return {"commitUrl": f"{self.url}/kernels/{repo}/commit/{commit}", "commitOid": commit}
 
@@ -92,6 +107,8 @@ class MockHub:
         match parts:
             case ["api", "organizations", org, "overview"]:
                 return {"name": org, "fullname": org, "avatarUrl": "", "trustedKernelPublisher": org == "org"}
+            case ["api", "kernels", org, name]:
+                return {"id": f"{org}/{name}", "private": f"{org}/{name}" in self.private}
             case ["api", "kernels", org, name, "refs"]:
                 refs = self._refs(f"{org}/{name}").items()
                 branches = [{"name": b, "ref": f"refs/heads/{b}", "targetCommit": commit} for b, commit in refs]
@@ -100,7 +117,8 @@ class MockHub:
                 return {"id": f"{org}/{name}", "sha": self._resolve(f"{org}/{name}", revision)}
             case ["api", "kernels", org, name, "tree", revision, *folder]:
                 recursive = query.get("recursive", [""])[0].lower() == "true"
-                return self._tree(f"{org}/{name}", revision, "".join(f"{unquote(p)}/" for p in folder), recursive)
+                entries = self._tree(f"{org}/{name}", revision, "".join(f"{unquote(p)}/" for p in folder), recursive)
+                return self._page(entries, parts, query)
             case ["kernels", org, name, "resolve", revision, *path]:
                 commit = self._resolve(f"{org}/{name}", revision)
                 if (data := self.commits[commit].get(unquote("/".join(path)))) is None:
@@ -118,9 +136,13 @@ class MockHub:
                 repo = f"{request['organization']}/{request['name']}"
                 if request["type"] != "kernel":
                     raise HubError(400, message="not a kernel repository")
+                if not self.is_approved:
+                    raise HubError(403, message="Forbidden")
                 status = 409 if repo in self.branches else 200
                 if status == 200:
                     self.put(repo, "main", {".gitattributes": b"*.so filter=lfs\n"})
+                    if request.get("private") or request.get("visibility") == "private":
+                        self.private.add(repo)
                 return status, {"url": f"{self.url}/kernels/{repo}"}, {}
             case ["api", "kernels", org, name, "branch", branch]:
                 if branch in (refs := self._refs(f"{org}/{name}")):
@@ -129,6 +151,8 @@ class MockHub:
                 return {}
             case ["api", "kernels", _, _, "preupload", _]:
                 files = json.loads(body)["files"]
+                if len(files) > MOST_OPERATIONS:
+                    raise HubError(413, message="Too many files")
                 return {"files": [{"path": f["path"], "uploadMode": "regular", "shouldIgnore": False} for f in files]}
             case ["api", "kernels", org, name, "commit", branch]:
                 return self._commit(f"{org}/{name}", branch, body)

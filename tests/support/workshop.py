@@ -84,6 +84,7 @@ def python(*arguments, status=0, **options):
 def copy_project(root):
     """The project's own files, without the package."""
     shutil.copytree(ROOT / "scripts", root / "scripts")
+    shutil.copytree(ROOT / "hub", root / "hub")
     for name in ("build.toml", "upstream.toml", "flake.nix", "pyproject.toml", "LICENSE", ".gitignore"):
         shutil.copy(ROOT / name, root)
 

@@ -53,7 +53,7 @@ def test_a_breaking_change_needs_a_version_and_an_acknowledgement(released):
         acknowledge(released, **wrong)
         released.refuses(CHECK, "--update", status=1, saying='api-breaks.toml.*version = 2\nname = "double"')
     acknowledge(released, reason="")
-    released.refuses(CHECK, saying="api-breaks.toml.*`reason` must be a string that is not blank")
+    released.refuses(CHECK, saying="api-breaks.toml.*`reason` should be a string that is not blank")
     acknowledge(released)
     assert "acknowledged: It was wrong" in released.run(CHECK).stdout
     released.run(CHECK, "--update")
@@ -61,6 +61,17 @@ def test_a_breaking_change_needs_a_version_and_an_acknowledgement(released):
     released.set_version(3)
     released.set_signature("x, times=4")
     released.refuses(CHECK, status=1, saying="version = 3\nname")
+
+
+def test_a_record_in_format_1_opens_and_what_it_could_not_hold_is_no_change(released):
+    released.edit("api.json", '"format": 2', '"format": 1')
+    deep = {"fla/ops/rare/__init__.py": "def rare():\n    pass\n\n\n__all__ = ['rare']\n"}
+    released.run("sync", "--source", released.checkout(deep))
+    assert "is that of version 1" in released.run(CHECK).stdout
+    released.run(CHECK, "--update")
+    assert recorded(released)["format"] == 2 and "ops.rare.rare" in recorded(released)["api"]
+    released.run("sync")
+    released.refuses(CHECK, status=1, saying="ops.rare.rare.*breaking")
 
 
 def test_a_reason_with_accents_prints_in_any_locale(released):
@@ -111,13 +122,13 @@ def test_two_folders_with_and_without_versions_of_their_own(released):
     released.refuses(CHECK, "--old", old, saying="--old and --new go together")
 
 
-def test_it_needs_only_the_standard_library_and_runs_none_of_the_package(released):
+def test_it_runs_none_of_the_package(released):
     released.edit("torch-ext/fla/__init__.py", r"\A", "raise SystemExit(9)\n")
-    assert "is that of version 1" in python("-S", released.root / "scripts" / f"{CHECK}.py").stdout
+    assert "is that of version 1" in released.run(CHECK).stdout
 
 
-@pytest.mark.parametrize("version", [(3, 9), (3, 10)])
-def test_a_python_that_cannot_read_toml_is_told_so(shop, version):
+@pytest.mark.parametrize("version", [(3, 9), (3, 10), (3, 11)])
+def test_a_python_that_lacks_what_the_scripts_need_is_told_so(shop, version):
     code = f"import sys; sys.version_info = {version}; import bundler.files"
     assert "3.10 with tomli" in python("-S", "-c", code, status=2, cwd=shop.root / "scripts").stderr
 
@@ -127,10 +138,15 @@ def test_a_python_that_cannot_read_toml_is_told_so(shop, version):
     [
         ("api.json", None, "api.json is missing"),
         ("api.json", '{"format": 1, "ver', "api.json is not valid JSON"),
-        ("api.json", "[]", "api.json: expected a table"),
-        ("api.json", '{"format": 2}', "`format` must be 1"),
-        ("api.json", '{"format": 1, "api": {}}', "`version` must be an integer"),
-        ("api.json", '{"format": 1, "version": 1, "api": {"f": {"kind": "function", "parameters": ["1"]}}}', r"\[f\]"),
+        ("api.json", "[]", "api.json: the file should be a table"),
+        ("api.json", '{"format": 3}', "`format` should be 1 or 2"),
+        ("api.json", '{"format": 1, "api": {}}', "`version` is missing"),
+        (
+            "api.json",
+            '{"format": 1, "version": 1, "api": {"f": {"kind": "function", "parameters": ["1"]}}}',
+            "`api.f.parameters` should be",
+        ),
+        ("build.toml", "# é".encode("utf-16"), "build.toml is not UTF-8 text"),
         ("build.toml", None, "cannot read .*build.toml"),
         ("torch-ext/fla/native/double.py", "\ndef double(", "native/double.py:2: does not parse"),
         ("torch-ext/fla/UPSTREAM.json", None, "run scripts/sync.py"),

@@ -6,9 +6,9 @@ import shutil
 import subprocess
 
 import pytest
-from kernels._rust import Build
+from kernels._rust import Build, Metadata
 from support.bundle import ROOT
-from support.workshop import snapshot, write
+from support.workshop import git, snapshot, write
 
 
 def metadata(shop, backend="cpu"):
@@ -16,7 +16,7 @@ def metadata(shop, backend="cpu"):
 
 
 def test_kernels_accepts_our_manifest():
-    assert {str(backend) for backend in Build.open(ROOT).general.backends} == {"cuda", "xpu", "rocm", "cpu"}
+    assert {str(backend) for backend in Build.open(ROOT).general.backends} == {"cuda", "xpu", "rocm", "metal", "cpu"}
 
 
 def test_a_build_is_reproducible_and_its_id_follows_its_contents(synced):
@@ -57,25 +57,36 @@ def test_a_build_replaces_only_builds(synced):
 @pytest.mark.parametrize(
     ("pattern", "replacement", "message"),
     [
-        ('"xpu"', '"npu"', "unknown entry 'npu' in `backends`; the known ones are cpu, cuda, rocm, xpu"),
-        ('"xpu"', '"cpu"', "'cpu' is in `backends` twice"),
-        ("backends = .*", "backends = []", "`backends` must be one or more"),
-        ('"einops"', '"triton"', "unknown entry 'triton' in `python-depends`"),
-        ("version = 1", 'version = "1"', "`version` must be an integer, got '1'"),
-        ("version = 1", "version = true", "`version` must be an integer"),
-        ("version = 1", "version = 0", "`version` must be 1 or more"),
-        ("version = 1", "verison = 1", "unknown key `verison`"),
-        ('name = "fla"', 'name = "../Fla"', "`name` must be lower-case"),
-        ('"MIT"', '"MIT."', "`license` must be an SPDX expression"),
-        ("edition = 6", "edition = 5", "`edition` must be 6"),
-        ("repo-id = .*", 'repo-id = "fla"', "`repo-id` must be of the form org/name"),
-        (r"\[torch-noarch\]", "", "`torch-noarch` must be a table"),
+        ('"xpu"', '"npu"', "`general.backends` no. 2 should be 'cann', 'cpu', .* or 'xpu', got 'npu'"),
+        ('"xpu"', '"cpu"', "`general.backends` should name nothing twice"),
+        ("backends = .*", "backends = []", "`general.backends` .*should have at least 1 item"),
+        ("version = 1", 'version = "1"', "`general.version` should be a valid integer, got '1'"),
+        ("version = 1", "version = true", "`general.version` should be a valid integer"),
+        ("version = 1", "version = 0", "`general.version` should be greater than 0"),
+        ("version = 1", "verison = 1", "`general.version` is missing; `general.verison` is an unknown key"),
+        ('name = "fla"', 'name = "../Fla"', "`general.name` should be lower-case"),
+        ('"MIT"', '"MIT."', "`general.license` should be an SPDX expression"),
+        ("edition = 6", "edition = 4", "`general.edition` should be 5 or 6"),
+        ("repo-id = .*", 'repo-id = "fla"', "`general.hub.repo-id` should be of the form org/name"),
+        (r"(?s)\[torch-noarch\].*", "", "`torch-noarch` is missing"),
         (r"\[general\]", "[general", "is not valid TOML.*line 1"),
     ],
 )
 def test_a_malformed_manifest(shop, pattern, replacement, message):
     shop.edit("build.toml", pattern, replacement)
     shop.refuses("build", saying=f"build.toml.*{message}")
+
+
+def test_every_key_that_kernels_takes_is_taken(synced):
+    general = 'source = "https://example.org/a.git"\nbuild-layout = "zip"\nkernel-depends = []\n'
+    tables = "".join(f"[general.{name}]\npython-depends = []\n" for name in ("cuda", "neuron", "tpu", "xpu"))
+    synced.edit("build.toml", r"\[general.hub\]", f'{general}{tables}[general.hub]\nbranch = "next"')
+    synced.edit("build.toml", r"\Z", 'cuda_capabilities = ["9.0"]\nrocm_archs = ["gfx942"]\n')
+    synced.edit("build.toml", '"cpu"', '"cpu", "cann", "neuron", "tpu"')
+    assert len(Build.open(synced.root).general.backends) == 8
+    synced.run("build")
+    found = Metadata.read_from_file(synced.root / "build/torch-tpu/metadata.json")
+    assert (found.upstream.rpartition("/")[2], found.source) == ("flash-linear-attention", "https://example.org/a.git")
 
 
 def test_a_file_that_git_hides_is_not_shipped(synced):
@@ -93,10 +104,28 @@ def test_an_export_stands_alone_and_replaces_only_an_export(synced):
     synced.run("export", out)
     write(out, {"torch-ext/fla/stale.py": "", "flake.lock": "{}"})
     synced.run("export", out)
-    assert snapshot(out / "torch-ext/fla").keys() == {"LICENSE", *snapshot(synced.package)}
+    assert snapshot(out / "torch-ext/fla").keys() == snapshot(synced.package).keys() - {
+        "UPSTREAM_LICENSE",
+        "_ops.py",
+    } | {
+        "LICENSE.txt",
+        "UPSTREAM_LICENSE.txt",
+    }
+    assert git(out, "status", "--porcelain") == "" and git(out, "rev-list", "--count", "HEAD") == "2"
     assert (out / "flake.nix").exists() and (out / "flake.lock").exists() and not (out / ".gitignore").exists()
-    assert len(Build.open(out).general.backends) == 4
+    assert len(Build.open(out).general.backends) == 5
     synced.refuses("export", ".", saying="not an earlier export")
+
+
+def test_an_export_neither_replaces_nor_commits_what_a_maintainer_added(synced):
+    out = write(synced.folder / "out", {".fla-export": "Written by version 1", "build.toml": "", "tests/mine.py": ""})
+    synced.refuses("export", out, saying="has files that no export wrote: tests")
+    (out / "tests").rename(out / "mine")
+    git(out, "init")
+    git(out, "add", "mine")
+    for _ in range(2):
+        synced.run("export", out)
+    assert git(out, "status", "--porcelain") == "A  mine/mine.py" and git(out, "rev-list", "--count", "HEAD") == "1"
 
 
 @pytest.mark.skipif(not shutil.which("nix-instantiate"), reason="needs Nix")

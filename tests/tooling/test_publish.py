@@ -27,8 +27,8 @@ def hub(synced):
 
 def test_two_versions_are_published_loaded_together_and_loaded_from_the_cache(synced, hub):
     dry = synced.refuses("publish", REPO, "--dry-run", status=0, saying="would create the branch v1")
-    assert "add build/torch-cuda/ops/gla/chunk.py\n" in dry.stdout and not hub.writes
-    assert "api.json now records version 1" in synced.run("publish", REPO).stdout
+    assert "add build/torch-cuda/metadata.json\n" in dry.stdout and not hub.writes
+    assert "api.json now records version 1" in synced.run("publish").stdout
     first = hub.files(REPO, "v1")
     assert first["api.json"] == (synced.root / "api.json").read_bytes()
     for text in ('license: "mit"', 'get_kernel("org/fla", version=1', "double(x, times=2)", "`Double`", "`chunk_gla`"):
@@ -40,7 +40,8 @@ def test_two_versions_are_published_loaded_together_and_loaded_from_the_cache(sy
     synced.set_version(2)
     write(synced.root, {"api-breaks.toml": '[[break]]\nversion = 2\nname = "double"\nreason = "More"'})
     synced.run("publish", REPO)
-    assert hub.files(REPO, "v1") == first
+    assert hub.files(REPO, "v1") == first and "benchmarks/benchmark.py" in first and not hub.private
+    assert hub.files(REPO, "main")["README.md"] == hub.files(REPO, "v2")["README.md"] != first["README.md"]
 
     expected = "10 2 9.0.0\n15 7 9.1.0\n"
     assert python("-c", LOAD, 1, 2, env=synced.env).stdout == expected
@@ -48,18 +49,21 @@ def test_two_versions_are_published_loaded_together_and_loaded_from_the_cache(sy
     assert python("-c", LOAD, 1, 2, env=synced.env | {"HF_HUB_OFFLINE": "1"}).stdout == expected
 
 
-def test_a_fix_updates_the_branch_and_removes_files_that_are_gone(synced, hub):
+def test_a_fix_replaces_our_files_and_keeps_everyone_elses(synced, hub):
     write(synced.package, {"native/spare.py": ""})
     synced.run("publish", REPO)
+    theirs, signature = {"notes.md": b"", "build/torch-tpu/x.py": b""}, "build/torch-cpu/metadata.json.sigstore"
+    hub.put(REPO, "v1", old := hub.files(REPO, "v1") | theirs | {signature: b""})
     hub.writes.clear()
     assert "Nothing to upload" in synced.run("publish", REPO).stdout
     (synced.package / "native/spare.py").unlink()
     dry = synced.run("publish", REPO, "--dry-run").stdout
-    assert "change build/torch-cpu/metadata.json\n" in dry and "remove build/torch-cpu/native/spare.py\n" in dry
+    assert "change build/torch-cpu/metadata.json\n" in dry and f"remove {signature}\n" in dry
     assert not hub.writes
-    assert "4 files uploaded, 4 removed" in synced.run("publish", REPO).stdout
+    assert "10 files uploaded, 6 removed.\nThe signatures" in synced.run("publish", REPO).stdout
     files = hub.files(REPO, "v1")
-    assert ".gitattributes" in files and not [path for path in files if "spare" in path]
+    assert {".gitattributes", *theirs} <= files.keys() and len(files) == len(old) - 1
+    assert not any(b"native/spare.py" in data for data in files.values())
 
 
 def test_the_api_of_an_existing_branch_cannot_change(synced, hub):
@@ -72,6 +76,39 @@ def test_the_api_of_an_existing_branch_cannot_change(synced, hub):
     synced.refuses("publish", REPO, status=1, saying="v1 of org/fla has another API.*plus=0")
     hub.put(REPO, "v1", {"build/torch-cpu/__init__.py": b""})
     synced.refuses("publish", REPO, status=1, saying="its API is unknown")
+    assert not hub.writes
+
+
+def test_a_branch_of_loose_files_and_a_format_1_api_is_replaced_in_one_commit(synced, hub):
+    """As version 1's scripts left it. Its listing has several pages."""
+    synced.run("check_public_api", "--update")
+    record = json.loads((synced.root / "api.json").read_text())
+    loose = {f"build/torch-{backend}/ops/{n}.py": b"" for backend in ("cpu", "xpu") for n in range(1100)}
+    hub.put(REPO, "main", {})
+    hub.put(REPO, "v1", loose | {"api.json": json.dumps(record | {"format": 1}).encode()})
+    assert "2200 removed" in synced.run("publish").stdout
+    assert sum(path.endswith("/commit/v1") for path in hub.writes) == 1 and not loose.keys() & hub.files(REPO, "v1")
+    crowded = hub.files(REPO, "v1") | {f"build/torch-cpu/{n}.py": b"" for n in range(1001)}
+    hub.put(REPO, "v1", crowded)
+    synced.refuses("publish", saying="would change 1001 files and folders.*may change 1000")
+    assert hub.files(REPO, "v1") == crowded
+
+
+def test_a_new_version_takes_no_build_from_main_and_an_older_one_leaves_its_card(synced, hub):
+    hub.put(REPO, "main", {"build/torch29-cu128/old.so": b"", "README.md": b"Version 7", "notes.md": b""})
+    hub.put(REPO, "v7", {})
+    hub.is_approved = False  # The repository exists, so that does not matter.
+    synced.run("publish")
+    assert "notes.md" in hub.files(REPO, "v1") and "build/torch29-cu128/old.so" not in hub.files(REPO, "v1")
+    assert hub.files(REPO, "main")["README.md"] == b"Version 7"
+
+
+def test_private_never_uploads_to_a_public_repository(synced, hub):
+    synced.run("publish", "--private")
+    assert hub.private == {REPO} and "Nothing to upload" in synced.run("publish", "--private").stdout
+    hub.put("org/open", "main", {})
+    hub.writes.clear()
+    synced.refuses("publish", "org/open", "--private", status=1, saying="org/open is public")
     assert not hub.writes
 
 
@@ -111,6 +148,9 @@ def test_hub_errors_are_one_message_without_the_token(synced, hub):
     wrong = "hf_NotTheRightToken  # pasted with its comment"
     result = synced.refuses("publish", REPO, env={"HF_TOKEN": wrong, "HF_DEBUG": "1"}, saying="401.*Set HF_TOKEN")
     assert wrong.split()[0] not in result.output and result.stderr.count("\n") == 1
+
+    hub.is_approved = False
+    assert "HF_TOKEN" not in synced.refuses("publish", saying="cannot create org/fla.*403.*approval").output
 
     def fail(method, path):
         raise HubError(403, message=f"{TOKEN} is read-only")

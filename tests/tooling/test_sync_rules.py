@@ -168,13 +168,13 @@ def test_windows_files_and_accents_give_the_same_tree(shop):
     ("pattern", "replacement", "message"),
     [
         (r"\[pin\]", "[pin", "upstream.toml is not valid TOML"),
-        ('version = "9.0.0"', "version = 9.0", r"\[pin\]: `version` must be a string, got 9.0"),
-        ('version = "9.0.0"', 'version = "--pre"', "`version` must be a version"),
-        ("sha256 = .*", "", "`sha256` must be a string, but it is missing"),
-        ('action = "drop"', 'action = "skip"', r"\[\[rule\]\] no. 1: `action` must be"),
-        ('reason = "NPU only"', 'reason = " "', "`reason` must be a string that is not blank"),
-        ("paths =", "path =", "unknown key `path`"),
-        ('to = "utils/layers.py"', 'to = "../layers.py"', "`to` must be a path"),
+        ('version = "9.0.0"', "version = 9.0", "`pin.version` should be a valid string, got 9.0"),
+        ('version = "9.0.0"', 'version = "--pre"', "`pin.version` should be a version"),
+        ("sha256 = .*", "", "`pin` should have `sha256` or `git`"),
+        ('action = "drop"', 'action = "skip"', "`rule` no. 1 `action` should be 'keep' or 'drop', got 'skip'"),
+        ('reason = "NPU only"', 'reason = " "', "`reason` should be a string that is not blank"),
+        ("paths =", "path =", "`path` is an unknown key"),
+        ('to = "utils/layers.py"', 'to = "../layers.py"', "`to` should be a path"),
     ],
 )
 def test_malformed_rules(shop, pattern, replacement, message):

@@ -4,6 +4,9 @@ import json
 import resource
 
 import pytest
+from bundler.api.extract import extract
+from bundler.api.release import Release, read_release
+from bundler.files import read_tree
 from support.bundle import PACKAGE, ROOT
 from support.workshop import python, snapshot
 
@@ -32,6 +35,22 @@ def test_the_pin_gives_the_tree_in_the_package_in_under_ten_seconds(tmp_path):
 
 def test_our_api_is_read_in_under_ten_seconds():
     assert timed("check_public_api", "--old", PACKAGE, "--new", PACKAGE, "--json") == "[]\n"
+
+
+@pytest.mark.parametrize(
+    ("word", "name"),
+    [
+        (b"chunk_gdn2", "ops.gdn2.chunk_gdn2"),
+        (b"def undo", "kernelize().undo"),
+        (b"def shard", "build_cp_context().shard"),
+        (b"left_alone", "kernelize().left_alone"),
+    ],
+)
+def test_renaming_a_familys_op_or_a_member_of_a_result_is_breaking(word, name):
+    tree = read_tree(PACKAGE)
+    before = Release(2, extract(tree)) if b"left" in word else read_release(ROOT / "api.json")
+    renamed = Release(2, extract({path: data.replace(word, word + b"_x") for path, data in tree.items()}))
+    assert name in {change.name for change in before.changes_in(renamed) if change.breaking}
 
 
 @pytest.fixture(scope="module")

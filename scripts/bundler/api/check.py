@@ -3,10 +3,11 @@
 from pathlib import Path
 
 from ..command import Failure
-from ..files import Table, read_bytes, write_whole
+from ..files import read_bytes, write_whole
 from ..manifest import load_manifest
 from ..project import Project
 from ..swap import interrupted
+from ..tables import Table, from_json
 from ..vendor.record import RECORD
 from .extract import extract_folder
 from .release import Release, read_release, release_bytes
@@ -19,11 +20,15 @@ def working_tree(project: Project) -> Release:
     return Release(version, extract_folder(project.package))
 
 
+class _Metadata(Table, extra="ignore"):
+    version: int
+
+
 def _own_version(folder: Path) -> int | None:
     """The version of a built variant, or of a package that lies in a project."""
     metadata, project = folder / "metadata.json", Project(folder.resolve().parent.parent)
     if metadata.is_file():
-        return Table.from_json(read_bytes(metadata), metadata).positive("version")
+        return from_json(_Metadata, read_bytes(metadata), metadata).version
     in_project = project.package == folder.resolve() and project.manifest.is_file()
     return load_manifest(project.manifest).version if in_project else None
 

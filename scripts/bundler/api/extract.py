@@ -1,6 +1,7 @@
-"""The public API of a package: our root names, the layers, and what upstream's `ops` and `modules` export."""
+"""The public API of a package: our root names, what those return, the layers, and every `__all__` of upstream's."""
 
 import ast
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -9,7 +10,7 @@ from ..command import Failure
 from ..files import Tree, normalised, read_tree
 from ..source import Module, bound_by
 from .lookup import Found, Package
-from .model import Api, Entry, Kind, Parameter, parameters_of
+from .model import TOP_MODULES, Api, Entry, Kind, Parameter, parameters_of
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 _LAYER_FLAGS = ("has_backward", "can_torch_compile")
@@ -68,6 +69,21 @@ def _class(package: Package, name: str, found: Found) -> Iterator[tuple[str, Ent
     yield name, Entry("class", constructor)
 
 
+def _returned(package: Package, name: str, module: Module, annotation: ast.expr | None) -> Iterator[tuple[str, Entry]]:
+    """The members of a class of ours that a function returns, as `f().member`. Its own name and its constructor are
+    not public. The items of a list among its fields count too, as `f().field[].member`."""
+    found = package.expression(module, annotation) if annotation else None
+    if not found or not isinstance(found.node, ast.ClassDef):
+        return
+    yield from ((member, entry) for member, entry in _class(package, name, found) if member != name)
+    for node in found.node.body:
+        if isinstance(node, ast.AnnAssign) and not (field := ast.unparse(node.target)).startswith("_"):
+            yield f"{name}.{field}", Entry("value")
+            match node.annotation:
+                case ast.Subscript(ast.Name("list"), item) if f".{field}[]" not in name:
+                    yield from _returned(package, f"{name}.{field}[]", found.module, item)
+
+
 def _entries(package: Package, module: Module) -> Iterator[tuple[str, Entry]]:
     for export in package.exports(module):
         name, found = ".".join((*module, export)), package.name(module, export)
@@ -75,20 +91,32 @@ def _entries(package: Package, module: Module) -> Iterator[tuple[str, Entry]]:
             yield name, Entry("value")
         elif export.startswith("_"):
             continue
+        elif found is None and ".".join(module) not in TOP_MODULES:
+            continue  # Upstream has a few such names, which nobody can import.
         elif found is None:
             raise Failure(f"{package.file(module)} exports `{export}`, which leads to no definition")
         elif isinstance(found.node, ast.ClassDef):
             yield from _class(package, name, found)
         elif isinstance(found.node, _FUNCTIONS):
             yield name, Entry("function", _signature(package, found.module, found.node))
+            if not module:
+                yield from _returned(package, f"{name}()", found.module, found.node.returns)
         else:
             yield name, Entry("value" if found.node else "module")
+
+
+def _is_public(module: Module, source: bytes) -> bool:
+    if ".".join(module) in TOP_MODULES:
+        return True
+    is_upstreams = module[0] in ("ops", "modules", "utils", "backends")
+    is_private = any(part.startswith("_") for part in module)
+    return is_upstreams and not is_private and re.search(rb"(?m)^__all__\b", source) is not None
 
 
 def extract(tree: Tree, where: str = "") -> Api:
     """`where` goes before the paths in messages."""
     package = Package(tree, where)
-    public = [module for module in ((), ("layers",), ("ops",), ("modules",)) if package.modules.get(module)]
+    public = [module for module, path in package.modules.items() if path and _is_public(module, tree[path])]
     return dict(sorted(entry for module in public for entry in dict(_entries(package, module)).items()))
 
 

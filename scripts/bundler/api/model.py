@@ -56,6 +56,19 @@ class Entry:
 Api = dict[str, Entry]  # by dotted name below the root
 
 
+TOP_MODULES = ("", "layers", "ops", "modules")
+
+
+def top_level(api: Api) -> Api:
+    """What the root, `layers`, `ops` and `modules` themselves export, with the members of those classes."""
+
+    def is_kept(name: str) -> bool:
+        owner = name.rpartition(".")[0]
+        return is_kept(owner) if owner in api and api[owner].kind == "class" else owner in TOP_MODULES
+
+    return {name: entry for name, entry in api.items() if is_kept(name)}
+
+
 def parameters_of(arguments: ast.arguments) -> tuple[Parameter, ...]:
     positional = [(arg, Kind.POSITIONAL_ONLY) for arg in arguments.posonlyargs]
     positional += [(arg, Kind.ORDINARY) for arg in arguments.args]

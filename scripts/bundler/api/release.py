@@ -3,46 +3,67 @@
 import ast
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
+
+from pydantic import Field, PositiveInt, field_validator
 
 from ..command import Failure, complaint, git
-from ..files import Table, json_bytes, read_bytes
+from ..files import json_bytes, read_bytes
+from ..tables import Table, Text, from_json, from_toml
 from .compare import Change, compare
-from .model import Api, Entry, parameters_of
+from .model import Api, Entry, Parameter, parameters_of, top_level
 
-FORMAT = 1
-_KINDS = ("function", "class", "module", "value", "flag")
+FORMAT = 2  # Format 1 is laid out alike, but has only the names that `top_level` keeps.
 
 
 @dataclass(frozen=True)
 class Release:
     version: int
     api: Api
+    is_whole: bool = True  # False if it was recorded in format 1.
+
+    def changes_in(self, later: "Release") -> list[Change]:
+        """A name that the record could not have held is no change."""
+        return compare(self.api, later.api if self.is_whole else top_level(later.api))
 
 
-def _entry(table: Table) -> Entry:
-    kind = table.only("kind", "parameters", "value").get("kind", str)
-    if kind not in _KINDS:
-        raise table.wrong("kind", f"one of {', '.join(_KINDS)}")
-    if not Entry(kind).callable:
-        return Entry(kind, value=table.text("value") if kind == "flag" else None)
+def _parsed(words: list[str]) -> tuple[Parameter, ...]:
     try:
-        function = ast.parse(f"lambda {', '.join(table.strings('parameters'))}: 0", mode="eval").body
+        function = ast.parse(f"lambda {', '.join(words)}: 0", mode="eval").body
     except (SyntaxError, ValueError):
         function = None
     if not isinstance(function, ast.Lambda):
-        raise table.wrong("parameters", "the parameters of a function")
-    return Entry(kind, parameters_of(function.args))
+        raise ValueError("should be the parameters of a function")
+    return parameters_of(function.args)
+
+
+class _EntryTable(Table):
+    kind: Literal["function", "class", "module", "value", "flag"]
+    parameters: list[str] = Field(default=[])
+    value: Literal["True", "False"] | None = None
+
+    @field_validator("parameters")
+    @classmethod
+    def _can_be_parsed(cls, words: list[str]) -> list[str]:
+        _parsed(words)
+        return words
+
+
+class _File(Table):
+    format: Literal[1, 2]
+    version: PositiveInt | None
+    api: dict[str, _EntryTable]
 
 
 def parse_release(data: bytes, where: object) -> Release | None:
     """None if the file says that nothing is released yet."""
-    top = Table.from_json(data, where)
-    if top.get("format", int) != FORMAT:
-        raise top.wrong("format", f"{FORMAT}, the only one that these scripts read")
-    names = top.only("format", "version", "api").table("api")
-    if top.values.get("version", 0) is None and not names.values:
+    file = from_json(_File, data, where)
+    if file.version is None:
+        if file.api:
+            raise Failure(f"{where}: `version` should be an integer, as `api` is not empty")
         return None
-    return Release(top.positive("version"), {name: _entry(names.table(name)) for name in names.values})
+    api = {name: Entry(entry.kind, _parsed(entry.parameters), entry.value) for name, entry in file.api.items()}
+    return Release(file.version, api, is_whole=file.format == FORMAT)
 
 
 def read_release(path: Path) -> Release | None:
@@ -83,11 +104,20 @@ def release_bytes(release: Release) -> bytes:
     return json_bytes({"format": FORMAT, "version": release.version, "api": names})
 
 
+class _Break(Table):
+    version: PositiveInt
+    name: Text
+    reason: Text
+
+
+class _Breaks(Table):
+    entries: list[_Break] = Field(default=[], alias="break")
+
+
 def acknowledged(path: Path, released: int, version: int) -> dict[str, str]:
     """The reason for each name that a version after `released` may break. Older entries excuse nothing."""
-    tables = Table.from_toml(path).only("break").tables("break") if path.exists() else []
-    rows = [(t.only("version", "name", "reason").positive("version"), t.text("name"), t.text("reason")) for t in tables]
-    return {name: reason for number, name, reason in rows if released < number <= version}
+    entries = from_toml(_Breaks, path).entries if path.exists() else []
+    return {entry.name: entry.reason for entry in entries if released < entry.version <= version}
 
 
 @dataclass(frozen=True)
@@ -112,4 +142,4 @@ class Verdict:
 
 def judge(old: Release, new: Release, breaks: Path) -> Verdict:
     reasons = acknowledged(breaks, old.version, max(new.version, old.version + 1))
-    return Verdict(old, new, compare(old.api, new.api), reasons)
+    return Verdict(old, new, old.changes_in(new), reasons)

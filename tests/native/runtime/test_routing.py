@@ -7,6 +7,7 @@ import warnings
 import fla_bundle as fla
 import pytest
 import torch
+from fla_bundle.native.delta_rule import upstream_route
 from fla_bundle.native.runtime import compat, routing
 from fla_bundle.native.runtime.hardware import Hardware
 from support.cards import route_of
@@ -27,7 +28,7 @@ def warnings_of(choose):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         routes = {choose() for _ in range(3)}
-    return *routes, [str(warning.message) for warning in caught]
+    return *routes, [str(warning.message) for warning in caught if " route" in str(warning.message)]
 
 
 @pytest.mark.parametrize(
@@ -88,3 +89,13 @@ def test_upstreams_gdn_backward_is_passed_over_where_it_would_raise(
         importlib.util, "find_spec", lambda name: has_tilelang if name == "tilelang" else find_spec(name)
     )
     assert (delta(HOPPER, V=512, trains=True), delta(HOPPER, V=512)) == (route, "upstream")
+
+
+def test_the_upstream_route_declines_a_keyword_that_an_older_vendored_version_would_ignore(monkeypatch):
+    def chunk_gated_delta_rule(q, k, v, g, beta, scale=None, output_final_state=False, **kwargs):
+        return kwargs.get("use_qk_l2norm_in_kernel")
+
+    monkeypatch.setattr(upstream_route, "_function", lambda call, is_chunked: chunk_gated_delta_rule)
+    assert delta(XPU, use_qk_l2norm_in_kernel=True, backend="upstream") == "upstream"
+    with pytest.raises(ValueError, match="needs a later vendored version for state_v_first"):
+        delta(XPU, state_v_first=True, backend="upstream")

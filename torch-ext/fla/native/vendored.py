@@ -2,9 +2,20 @@
 
 import importlib
 import importlib.util
+from types import ModuleType
 from typing import Any
 
 _ROOT = __name__.rsplit(".", 2)[0]
+
+
+class _NeedsTriton(ModuleType):
+    """Stands for `ops` or `modules`, so that every name in the root's `__all__` can be read."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        part = self.__name__.rpartition(".")[2]
+        raise ImportError(f"fla.{part} needs Triton, which this build of torch did not bring: pip install triton")
 
 
 def attribute(name: str) -> Any:
@@ -15,5 +26,5 @@ def attribute(name: str) -> Any:
     if name == "__version__":
         return importlib.import_module(f"{_ROOT}._version").__version__
     if importlib.util.find_spec("triton") is None:
-        raise ImportError(f"fla.{name} needs Triton, which this build of torch did not bring: pip install triton")
+        return _NeedsTriton(f"{_ROOT}.{name}")
     return importlib.import_module(f"{_ROOT}.{name}")

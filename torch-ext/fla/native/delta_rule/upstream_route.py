@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import inspect
 import sys
 from typing import Any
 
@@ -18,7 +19,7 @@ MAX_GRID_AXIS = 65535
 _FAMILIES = {Variant.GDN: "gated_delta_rule", Variant.KDA: "kda"}
 
 
-def unsupported(call: DeltaCall) -> str | None:
+def unsupported(call: DeltaCall, is_chunked: bool = False) -> str | None:
     card = call.hardware
     if card.kind not in DEVICES:
         return f"needs an NVIDIA, AMD or Intel GPU, got {'cpu' if card.kind == 'interpreter' else card.kind}"
@@ -26,12 +27,14 @@ def unsupported(call: DeltaCall) -> str | None:
         return "needs Triton, which is not installed"
     if call.inputs.q.dtype == torch.float64:
         return "needs bfloat16, float16 or float32, got torch.float64"
+    if unknown := sorted(_keywords(call, is_chunked).keys() - _keywords_read_by(_function(call, is_chunked))):
+        return f"needs a later vendored version for {', '.join(unknown)}"
     return None
 
 
 def chunked_unsupported(call: DeltaCall) -> str | None:
     x = call.inputs
-    if reason := unsupported(call):
+    if reason := unsupported(call, is_chunked=True):
         return reason
     if x.k.shape[3] > MAX_KEY_SIZE:
         return f"needs K of at most {MAX_KEY_SIZE}, got {x.k.shape[3]}"
@@ -57,11 +60,23 @@ def _refuses_hopper() -> bool:
     return (3, 4) <= compat.triton_release() < (3, 7, 1)
 
 
-def _run(call: DeltaCall, x: Inputs, is_chunked: bool) -> Result:
-    options = call.options
-    keywords: dict[str, Any] = {
-        **{name: getattr(x, name) for name in ("q", "k", "v", "g", "beta", "A_log", "dt_bias", "cu_seqlens")},
-        "initial_state": None if x.initial_state is None else x.initial_state.float(),
+def _function(call: DeltaCall, is_chunked: bool) -> Any:
+    variant = call.options.variant
+    return getattr(_family(variant), f"{'chunk' if is_chunked else 'fused_recurrent'}_{_FAMILIES[variant]}")
+
+
+@functools.cache
+def _keywords_read_by(function: Any) -> set[Any]:
+    """Its parameters, and the keys that it looks up in its `**kwargs`. It ignores any other keyword without a word."""
+    return {*inspect.signature(function).parameters, *inspect.unwrap(function).__code__.co_consts}
+
+
+def _keywords(call: DeltaCall, is_chunked: bool) -> dict[str, Any]:
+    """Those that are not at their defaults. A sync may vendor a version that lacks some."""
+    x, options = call.inputs, call.options
+    keywords = {
+        "A_log": x.A_log,
+        "dt_bias": x.dt_bias,
         "scale": options.scale,
         "output_final_state": options.output_final_state,
         "use_qk_l2norm_in_kernel": options.l2norm,
@@ -69,16 +84,19 @@ def _run(call: DeltaCall, x: Inputs, is_chunked: bool) -> Result:
         "use_beta_sigmoid_in_kernel": options.beta_sigmoid,
         "allow_neg_eigval": options.allow_neg_eigval,
         "state_v_first": options.state_v_first,
+        "lower_bound": options.lower_bound,
+        "safe_gate": options.safe_gate,
+        "return_intermediate_states": options.return_intermediate_states,
+        "chunk_size": options.chunk_size if is_chunked and options.chunk_size != 64 else None,
     }
-    if options.variant is Variant.KDA:
-        keywords["lower_bound"] = options.lower_bound
-    if is_chunked:
-        keywords.update(chunk_size=options.chunk_size, return_intermediate_states=options.return_intermediate_states)
-        if options.variant is Variant.KDA:
-            keywords["safe_gate"] = options.safe_gate
-    with torch.set_grad_enabled(torch.is_grad_enabled() and not options.return_intermediate_states):
-        name = f"{'chunk' if is_chunked else 'fused_recurrent'}_{_FAMILIES[options.variant]}"
-        return Result(*getattr(_family(options.variant), name)(**keywords))
+    return {name: value for name, value in keywords.items() if value is not None and value is not False}
+
+
+def _run(call: DeltaCall, x: Inputs, is_chunked: bool) -> Result:
+    tensors = {name: getattr(x, name) for name in ("q", "k", "v", "g", "beta", "cu_seqlens")}
+    tensors["initial_state"] = None if x.initial_state is None else x.initial_state.float()
+    with torch.set_grad_enabled(torch.is_grad_enabled() and not call.options.return_intermediate_states):
+        return Result(*_function(call, is_chunked)(**tensors, **_keywords(call, is_chunked)))
 
 
 def _forward(call: DeltaCall, is_chunked: bool) -> Result:
