@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""One training step of Gated DeltaNet with the tokens divided among ranks, checked against a single device.
+"""Trains a small Qwen3.5 with one packed batch divided among ranks, and checks its loss against a single device's.
 
     torchrun --standalone --nproc-per-node 2 examples/context_parallel.py
 
@@ -15,8 +15,7 @@ from typing import Any
 import kernels
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
-from torch import Tensor
+import transformers
 
 
 def start() -> torch.device:
@@ -30,11 +29,20 @@ def start() -> torch.device:
     return device
 
 
-def step(fla: Any, inputs: list[Tensor], d_o: Tensor, **where: Any) -> list[Tensor]:
-    """The output and the inputs' gradients."""
-    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-    o, _ = fla.chunk_gated_delta_rule(*leaves, use_qk_l2norm_in_kernel=True, **where)
-    return [o.detach(), *torch.autograd.grad(o, leaves, d_o)]
+def small_model() -> Any:
+    config = transformers.Qwen3_5TextConfig(
+        vocab_size=256,
+        hidden_size=128,
+        intermediate_size=256,
+        num_hidden_layers=2,
+        layer_types=["linear_attention", "full_attention"],
+        linear_num_key_heads=1,
+        linear_num_value_heads=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        head_dim=32,
+    )
+    return transformers.AutoModelForCausalLM.from_config(config)
 
 
 def main() -> None:
@@ -51,23 +59,38 @@ def main() -> None:
         sys.exit(f"error: {args.build} holds no build; `make build` makes one")
     fla, device = kernels.get_local_kernel(args.build), start()
 
-    # Every rank makes the same batch of three packed sequences. A real job would load only its own tokens.
     torch.manual_seed(0)
-    T, dtype = 512 * dist.get_world_size(), torch.bfloat16 if device.type == "cuda" else torch.float32
-    cu_seqlens = torch.tensor([0, 100, T - 200, T], device=device)
-    q, k, v, d_o = (torch.randn(1, T, heads, 128).to(device, dtype) for heads in (2, 2, 4, 4))
-    g, beta = -F.softplus(torch.randn(1, T, 4) - 6).to(device), torch.rand(1, T, 4).to(device, dtype)
-    batch = [q, k, v, g, beta]
+    model = small_model().to(device)
+    fla.kernelize(model)
+    replica = torch.nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
 
+    # Every rank has the same batch of three packed sequences, and takes its own tokens from it.
+    T = 256 * dist.get_world_size()
+    cu_seqlens = torch.tensor([0, 100, T - 120, T], device=device)
+    input_ids = torch.randint(256, (1, T)).to(device)
     context = fla.build_cp_context(cu_seqlens, dist.group.WORLD, layout=args.layout)
-    mine = step(fla, [context.shard(tensor) for tensor in batch], context.shard(d_o), cp_context=context)
 
-    expected = [context.shard(tensor).float() for tensor in step(fla, batch, d_o, cu_seqlens=cu_seqlens)]
-    error = torch.stack([(a - b).norm() / b.norm() for a, b in zip(mine, expected, strict=True)]).max()
-    print(f"rank {context.rank}: output and gradients are within {error:.1e} of a single device's\n", end="")
+    with torch.no_grad():  # On one device, a label at a sequence's start must be left out by hand.
+        labels = input_ids.index_fill(1, cu_seqlens[:-1], -100)
+        expected = model(input_ids, labels=labels, cu_seq_lens_q=cu_seqlens).loss
+
+    losses = []
+    for step in range(8):
+        loss = replica(**context.model_inputs(input_ids, labels=input_ids)).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.detach() / context.world_size)
+        dist.all_reduce(losses[-1])
+        if context.rank == 0:
+            print(f"step {step}: loss {losses[-1]:.4f}")
+    error = (losses[0] / expected - 1).abs()
     dist.destroy_process_group()
-    if not error < 8e-3:
-        sys.exit("error: that is too far")
+    if not error < 1e-3:
+        sys.exit(f"error: the first loss should be {expected:.4f}")
+    if context.rank == 0:
+        print(f"The first loss is within {error:.1e} of a single device's.")
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ PROGRAMS = [name for name, code in BLOCKS.items() if runs_offline(code)]
 
 
 def test_the_first_examples_are_among_those_that_run():
-    assert {"README.md:1", "delta-rule.md:1", "mla.md:1"} <= set(PROGRAMS)
+    assert {"README.md:2", "delta-rule.md:1", "mla.md:1"} <= set(PROGRAMS)
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
@@ -44,3 +44,20 @@ def test_the_calls_in_the_other_examples_fit_the_api():
     for call in calls:
         signature = inspect.signature(getattr(fla_bundle, call.func.attr))
         signature.bind_partial(*call.args, **{keyword.arg: None for keyword in call.keywords if keyword.arg})
+
+
+def test_the_api_page_lists_every_public_name():
+    table = (ROOT / "docs" / "api.md").read_text("utf-8").partition("\n## ")[0]
+    cells = re.findall(r"(?m)^\| (`.*?) \|", table)
+    assert sorted(re.findall(r"`(\w+)`", " ".join(cells))) == sorted(fla_bundle.__all__)
+
+
+def test_every_link_between_pages_leads_to_a_heading():
+    pages = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!http)(.*?)\)", page.read_text("utf-8"))]
+    assert len(links) > 40
+    for page, link in links:
+        path, _, anchor = link.partition("#")
+        headings = re.findall(r"(?m)^#+ (.*)", (page.parent / path if path else page).read_text("utf-8"))
+        anchors = {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+        assert not anchor or anchor in anchors, f"{page.name}: {link}"

@@ -25,10 +25,15 @@ def build(tmp_path_factory):
 
 def test_the_demo_runs_every_op(build):
     listed = {line.split()[0] for line in python(ROOT / "examples" / "demo.py", build).splitlines() if " ms" in line}
-    assert listed == {name for name in fla_bundle.__all__ if "_" in name.strip("_")} - {"build_cp_context", "self_test"}
+    assert listed == {name for name in fla_bundle.__all__ if "_" in name.strip("_")} - {
+        "build_cp_context",
+        "patch_fla",
+        "self_test",
+    }
 
 
 def test_context_parallel_under_torchrun(build):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
     output = python(*torchrun, ROOT / "examples" / "context_parallel.py", build, "--layout", "zigzag")
-    assert "rank 0:" in output and "rank 1:" in output
+    losses = [float(line.split()[3]) for line in output.splitlines() if line.startswith("step")]
+    assert "of a single device's" in output and losses[-1] < 0.9 * losses[0]

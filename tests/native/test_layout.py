@@ -14,6 +14,7 @@ LAYERS = [
     "runtime",
     "device",
     "context.py",
+    "attention.py",
     "vendored.py",
     "norm",
     "conv",

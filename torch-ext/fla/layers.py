@@ -13,7 +13,7 @@ from .native.conv import api as _conv
 from .native.delta_rule import api as _delta_rule
 from .native.integrations.transformers import keywords as _keywords
 from .native.integrations.transformers import latent_attention as _latent_attention
-from .native.integrations.transformers.subclasses import own_forward as _own_forward
+from .native.integrations.transformers.context_parallel import attention_forward as _own_forward
 from .native.norm import api as _norm
 
 __all__ = [

@@ -298,13 +298,27 @@ def test_a_decode_step_reads_no_value_on_the_host(name, new):
     assert seen[0].keys() == {"input_ids", "position_ids", "attention_mask", CACHE}
 
 
-def test_context_parallel_is_refused_where_attention_would_not_see_it():
-    model, context = build("qwen3_5"), object()
-    with switched(model), pytest.raises(ValueError, match=r"does not reach model.layers.1.self_attn"):
-        model(tokens(1, 8), cp_context=context)
-    model = build("bamba")
-    with switched(model), pytest.raises(ValueError, match=r"does not reach model.layers.0.mamba"):
-        model(tokens(1, 8), cp_context=context)
+@pytest.mark.parametrize(
+    ("name", "changes", "layer"),
+    [
+        ("bamba", {}, "model.layers.0.mamba"),
+        ("qwen4_exp", {}, r"model.layers.*(ple_embedding|indexer)"),
+        ("glm5_next", {}, ".*layers.1.self_attn.indexer"),
+        *[("lfm2", {}, "model.layers.0.conv")] * IS_OLD_STACK,
+        ("youtu", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}}, "model.rotary_emb"),
+    ],
+)
+def test_context_parallel_is_refused_where_a_layer_would_not_see_it(name, changes, layer):
+    model = build(name, **changes)
+    with switched(model), pytest.raises(ValueError, match=f"does not reach {layer}"):
+        model(tokens(1, 8), cp_context=object())
+
+
+def test_context_parallel_does_not_replace_an_attention_function_of_the_users(monkeypatch):
+    monkeypatch.setitem(transformers.AttentionInterface._global_mapping, "mine", lambda *args, **kwargs: None)
+    model = build("qwen3_5", "mine")
+    with switched(model), pytest.raises(ValueError, match="does not reach the attention function 'mine'"):
+        model.model.layers[1].self_attn(None, None, None, cp_context=object())
 
 
 def test_context_parallel_goes_to_an_attention_that_takes_it(monkeypatch):

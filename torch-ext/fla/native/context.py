@@ -4,6 +4,7 @@ The tokens are cut into equal slots, one for each rank, or two in the zigzag lay
 one after the other, as its parts.
 """
 
+import functools
 from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -12,9 +13,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .runtime.checks import Checks, read_bounds
+from .runtime.checks import INDICES, Checks, read_bounds
 
 LAYOUTS = ("contiguous", "zigzag")
+NO_LABEL = -100
 
 
 class Part(NamedTuple):
@@ -60,6 +62,35 @@ class CPContext:
         if tensor.shape[dim] != total:
             raise ValueError(f"shard: dim {dim} must hold all {total} tokens, got shape {list(tensor.shape)}")
         return torch.cat([tensor.narrow(dim, part.slot * self.part_len, self.part_len) for part in self.parts], dim)
+
+    @functools.cached_property
+    def position_ids(self) -> Tensor:
+        """[1, this rank's tokens]: each one's place in its sequence, which may have begun on another rank."""
+        starts = self.cu_seqlens_cpu[:-1].long()
+        for part in self.parts:
+            starts[part.first] -= self.tokens_before(part.slot)
+        own_start = starts.repeat_interleave(self.cu_seqlens_cpu.diff())
+        return (torch.arange(len(own_start), device="cpu") - own_start)[None].to(self.cu_seqlens.device)
+
+    def model_inputs(self, input_ids: Tensor, labels: Tensor | None = None, *, reduce: str = "mean") -> dict[str, Any]:
+        """The keywords for a switched transformers model on this rank.
+
+        Args:
+            input_ids, labels: the whole batch's, `[1, tokens]`. The labels are not shifted, and -100 is none.
+            reduce: how the ranks' losses and gradients will be combined: "mean", as DDP and FSDP do, or "sum".
+                Either then gives those of one device.
+        """
+        checks, shape = Checks("model_inputs"), (1, self.global_cu_seqlens[-1])
+        checks.one_of("reduce", reduce, ("mean", "sum"))
+        inputs = {"input_ids": self.shard(checks.tensor("input_ids", input_ids, INDICES, shape))}
+        if labels is not None:
+            # A token's target is the next label, unless its sequence ends with it.
+            targets = checks.tensor("labels", labels, INDICES, shape).roll(-1, 1)
+            targets[0, [end - 1 for end in self.global_cu_seqlens[1:] if end]] = NO_LABEL
+            count = (targets != NO_LABEL).sum().clamp(min=1)
+            inputs |= {"labels": self.shard(labels), "shift_labels": self.shard(targets)}
+            inputs["num_items_in_batch"] = count / self.world_size if reduce == "mean" else count
+        return {**inputs, "position_ids": self.position_ids, "cp_context": self}
 
 
 def slots_of(rank: int, world_size: int, layout: str) -> tuple[int, ...]:

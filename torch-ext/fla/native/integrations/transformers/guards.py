@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import packing
+from . import context_parallel, packing
 from .hooked_functions import shared_functions
 from .latent_attention import MOST_TOKENS, UNBIASED_MASK
 from .subclasses import is_switched, own_forward
@@ -35,13 +34,6 @@ def _cannot_shard(layer: str) -> str:
 def _cache_in(call: dict[str, Any]) -> Any:
     caches = [call[name] for name in _CACHE_NAMES if call.get(name) is not None]
     return caches[0] if caches else None
-
-
-def _attention_takes_context(config: Any) -> bool:
-    """Whether the user has registered an attention function, such as a ring attention, with that parameter."""
-    functions = sys.modules["transformers.modeling_utils"].ALL_ATTENTION_FUNCTIONS
-    function = functions.get(config._attn_implementation)
-    return function is not None and "cp_context" in inspect.signature(function).parameters
 
 
 @dataclass(frozen=True)
@@ -69,7 +61,7 @@ class Backbone:
     """For the stack of decoder layers, which is the last module to see the positions and the mask together."""
 
     obstacle: str | None  # names a layer in which packed sequences would mix
-    attention: str | None  # names a layer that mixes tokens by way of transformers' attention functions
+    attention: str | None  # names a layer that calls one of transformers' attention functions, and is not switched
     unshardable: str | None  # names a layer that mixes tokens in any other way that `cp_context` does not reach
     is_recurrent: bool  # it has a convolution or a delta rule, and not only attention
     has_latent_decode: bool
@@ -100,7 +92,7 @@ class Backbone:
         if self.has_latent_decode and not is_prepared_mask and model.config._attn_implementation == "eager":
             call = call | {UNBIASED_MASK: True}
         if call.get("cp_context") is not None:
-            return self._sharded(model, call)
+            return self._sharded(model, call, tokens)
         cache = _cache_in(call)
         if tokens.shape[1] <= 1 or (not self.is_recurrent and type(cache).__name__ == "PagedAttentionCache"):
             return call  # A decode step has nothing to keep apart, and continuous batching does it by itself.
@@ -108,14 +100,16 @@ class Backbone:
         reads_positions = not is_prepared_mask or (cache is None and self.is_recurrent)
         return self._kept_apart(model, call, tokens, call.get("position_ids") if reads_positions else None)
 
-    def _sharded(self, model: Any, call: dict[str, Any]) -> dict[str, Any]:
+    def _sharded(self, model: Any, call: dict[str, Any], tokens: Tensor) -> dict[str, Any]:
         if layer := self.obstacle or self.unshardable:
             raise ValueError(_cannot_shard(layer))
-        if self.attention and not _attention_takes_context(model.config):
+        self._check_shared_functions(model)
+        if context_parallel.has_own_attention(model.config):
+            return call | {"use_cache": False}
+        if self.attention:
             remedy = "Call the linear-attention blocks alone, or register an attention function that takes cp_context"
             raise ValueError(f"{_cannot_shard(self.attention)}. {remedy}")
-        self._check_shared_functions(model)
-        return call | {"use_cache": False}
+        return context_parallel.agreed_inputs(call, tokens, _cache_in(call) is not None) | {"use_cache": False}
 
     def _kept_apart(self, model: Any, call: dict[str, Any], tokens: Tensor, positions: Tensor | None) -> dict[str, Any]:
         """`call` with one description of its packing in every form that a layer reads, or with none if it has none."""

@@ -8,6 +8,8 @@ from torch import nn
 
 from ..upstream import patch
 from . import survey
+from .checked_models import family
+from .context_parallel import Attention, Head
 from .guards import Backbone, Block, UpstreamBackbone
 from .hooked_functions import hook_of, shared_functions
 from .report import Report
@@ -37,6 +39,19 @@ def _role(finding: Finding) -> Role | None:
     if finding.functions and (finding.obstacle or hook_of(finding.module)):
         return Block(finding.obstacle)
     return None
+
+
+def _for_context_parallel(
+    findings: list[Finding], guards: list[tuple[Finding, Backbone]]
+) -> list[tuple[Finding, Role]]:
+    """The attention inside each backbone that a context can reach, and the models round it that compute a loss."""
+    roles: list[tuple[Finding, Role]] = []
+    for backbone, guard in guards:
+        if not guard.obstacle and not guard.unshardable:
+            roles += [(f, Attention()) for f in findings if f.is_plain_attention and _is_within(f.name, backbone.name)]
+            outer = [f for f in findings if _is_within(backbone.name, f.name) and family(f.module)]
+            roles += [(f, Head()) for f in outer if survey.has_loss(f.module)]
+    return roles
 
 
 def _about_packing(findings: list[Finding], guards: list[tuple[Finding, Backbone]]) -> str:
@@ -93,7 +108,11 @@ def kernelize(model: nn.Module) -> Report:
         process_wide=any(f.functions and shared_functions(f.module) for f in ours),
     )
 
-    for finding, role in [*((finding, _role(finding)) for finding in ours), *guards]:
+    for finding, role in [
+        *((finding, _role(finding)) for finding in ours),
+        *guards,
+        *_for_context_parallel(findings, guards),
+    ]:
         if role and not is_switched(finding.module):
             report._undos.append(switch_module(finding.module, role))
     for finding in ours:

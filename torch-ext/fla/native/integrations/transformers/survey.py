@@ -1,6 +1,7 @@
 """What `kernelize` can do with each module of a model. Nothing here changes the model."""
 
 import inspect
+import re
 from dataclasses import dataclass, field
 
 from torch import nn
@@ -46,6 +47,17 @@ class Finding:
     @property
     def layers(self) -> list[Layer]:
         return [*([self.layer] if self.layer else []), *(layer for _, layer in self.functions)]
+
+    @property
+    def is_attention(self) -> bool:
+        return hasattr(self.module, "is_causal") and not self.functions
+
+    @property
+    def is_plain_attention(self) -> bool:
+        """Whether it is a causal attention that we know, and that has no layer of ours or of another hub kernel's."""
+        module = self.module
+        is_free = not hasattr(module, "kv_b_proj") and not hasattr(defining_class(module), "kernel_layer_name")
+        return self.is_attention and is_free and module.is_causal is True and family(module) in PACKABLE
 
     @property
     def is_checked_latent_attention(self) -> bool:
@@ -111,6 +123,10 @@ def is_backbone(module: nn.Module) -> bool:
     return hasattr(module, "config") and "inputs_embeds" in _parameters(type(module))
 
 
+def has_loss(module: nn.Module) -> bool:
+    return hasattr(module, "config") and "labels" in _parameters(type(module))
+
+
 def guard_for(backbone: Finding, within: list[Finding]) -> Backbone:
     """`within` holds the findings for all of the backbone's modules."""
 
@@ -122,11 +138,14 @@ def guard_for(backbone: Finding, within: list[Finding]) -> Backbone:
         obstacle = f"{backbone.title}, whose layers we have not checked"
     shared = shared_functions(backbone.module)
     hooks = {hook_of(function) for f in within for function, _ in f.functions if function in shared.values()}
-    attention = [f.title for f in within if hasattr(f.module, "is_causal") and not f.functions]
+    attention = [f.title for f in within if f.is_attention and not f.layer and not f.is_plain_attention]
+    # These rotations depend on the largest position that they are given, which differs among the ranks.
+    rotations = [f.title for f in within if re.search("dynamic|longrope", str(getattr(f.module, "rope_type", "")))]
+    without_keywords = [f.title for f in within if f.functions and "kwargs" not in _parameters(type(f.module))]
     return Backbone(
         obstacle=obstacle,
         attention=attention[0] if attention else None,
-        unshardable=first("Indexer", "NGramEmbedding"),
+        unshardable=first("Indexer", "NGramEmbedding") or next(iter(rotations + without_keywords), None),
         is_recurrent=any(f.functions for f in within),
         has_latent_decode=any(f.is_checked_latent_attention for f in within),
         needs_one_row=first("Indexer") is not None,
