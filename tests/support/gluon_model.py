@@ -182,8 +182,9 @@ class Program:
         window = _window(descriptor, at)
         window.copy_(source.data[tuple(map(slice, window.shape))])
 
-    def async_load(self, target, pointer, mask, cache_modifier=""):
-        target.use("loading", {"read", "written", "fenced", *_ASYNCHRONOUS})
+    def async_load(self, target, pointer, mask=True, cache_modifier=""):
+        """Unlike the copy engine, it needs no fence after a store."""
+        target.use("loading", {"read", *_ASYNCHRONOUS}, {"written", "fenced"})
         target.data.copy_(pointer.load(mask))
         self.copies[-1].append(target)
 
@@ -230,9 +231,11 @@ class Program:
         self.barrier()
 
     def assembly(self, asm, constraints, args, dtype, is_pure, pack):
-        """A named barrier, a choice, a comparison that masks, a cast, or a prefetch, whose result is unused."""
+        """A named barrier, a choice, a comparison that masks, a transposition, a cast, or a prefetch."""
         if named := re.match(r"barrier\.(arrive|sync) ", asm):
             return getattr(self, named[1])(int(args[0]))
+        if "movmatrix" in asm:
+            return args[0].unflatten(1, (-1, 8)).unflatten(0, (-1, 8)).transpose(1, 3).reshape(args[0].shape)
         if "selp." in asm:
             return torch.where(args[0] != 0, *args[1:])
         if "set." in asm:
@@ -262,10 +265,9 @@ def _names(program, index, count):
         **{name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "int32", "int64", "sum", "max")},
         **{name: _elementwise(getattr(torch, name)) for name in ("abs", "exp", "exp2", "rsqrt", "where")},
         **{name: _elementwise(getattr(torch, name)) for name in ("maximum", "minimum")},
-        **dict.fromkeys(
-            ["BlockedLayout", "DotOperandLayout", "SliceLayout", "SwizzledSharedLayout", "num_warps"], _nothing
-        ),
+        **dict.fromkeys(["BlockedLayout", "DotOperandLayout", "SliceLayout", "SwizzledSharedLayout"], _nothing),
         NVMMADistributedLayout=_nothing,
+        DistributedLinearLayout=_nothing,
         constexpr=lambda value: value,
         fma=lambda x, y, z: x * y + z,
         PropagateNan=tl.PropagateNan,
@@ -281,6 +283,7 @@ def _names(program, index, count):
         inline_asm_elementwise=program.assembly,
         join=lambda a, b: torch.stack([a, b], -1),
         load=Pointer.load,
+        num_warps=lambda: 8,
         num_programs=lambda axis: count,
         program_id=lambda axis: tile(index),
         range=lambda *bounds, **_: range(*bounds),

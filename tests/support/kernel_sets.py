@@ -1,6 +1,6 @@
 """Runs a chunk op on one chosen set of kernels, in 16 bits too, and asserts that they ran.
 
-Without a GPU, the interpreter is taught bfloat16, and the model of Gluon stands in for Hopper.
+Without a GPU, the interpreter is taught bfloat16, and the model of Gluon stands in for the card.
 """
 
 import contextlib
@@ -22,8 +22,11 @@ from support.delta_rule import CHUNK, DEVICE, GPU, TOKENS
 
 HOPPER = hardware.Hardware("cuda", "sm90", 132, 227 * 1024, (3, 6))
 PORTABLE_SETS = ["portable", "split", "context parallel"]
-GLUON_SETS = ["gluon", "fused", "gluon split", "gluon context parallel"]
-SETS = [*(("gdn", name) for name in PORTABLE_SETS + GLUON_SETS), *(("kda", name) for name in [*PORTABLE_SETS, "gluon"])]
+HOPPER_SETS = ["gluon", "fused", "gluon split", "gluon context parallel"]
+MMA_SYNC_SETS = ["mma.sync", "mma.sync split", *["mma.sync context parallel"] * GPU]
+GLUON_SETS = HOPPER_SETS + MMA_SYNC_SETS
+SETS = [(kind, name) for kind in ("gdn", "kda") for name in PORTABLE_SETS + MMA_SYNC_SETS]
+SETS += [*(("gdn", name) for name in HOPPER_SETS), ("kda", "gluon")]
 RANKS = 4
 # With these, a call of four chunks and few heads is split along time, as finely as on a large GPU.
 FINELY_SPLIT = {"shortest_segment": 1, "sm_count": 132}
@@ -51,15 +54,23 @@ def launches():
         yield names
 
 
-def use_hopper(patch):
-    """Without a GPU, sends Hopper's kernels to the model, and leaves the others to the interpreter."""
+def is_gluon(kernel_name):
+    return kernel_name.endswith(("_sm80", "_sm90", "_gluon"))
+
+
+def gluon_set_of(card):
+    return "sm80" if card.has_mma_sync else card.arch
+
+
+def use_gluon(patch, arch):
+    """The set "sm80" or "sm90". Without a GPU, the model takes its Gluon kernels, and the interpreter the others."""
     if GPU:
-        return None if this_card().arch == "sm90" else pytest.skip("needs sm90")
+        return None if gluon_set_of(this_card()) == arch else pytest.skip(f"needs a card that runs the set {arch}")
     assert gluon_model.is_allowed, "a test that runs on the model must be marked `gluon_model`"
-    start, card = launch.start, dataclasses.replace(this_card(), arch="sm90")
+    start, card = launch.start, dataclasses.replace(this_card(), arch=arch)
 
     def on_the_model(kernel, device, grid, args, constants):
-        if not kernel.__name__.endswith("_sm90"):
+        if not is_gluon(kernel.__name__):
             return start(kernel, device, grid, args, constants)
         is_persistent = "gradients" in kernel.__name__  # With two programs, each takes several items.
         gluon_model.run(kernel, (min(grid[0], 2),) if is_persistent else grid, *args, **constants)
@@ -95,19 +106,20 @@ def across_ranks(op):
 @contextlib.contextmanager
 def kernel_set(kind, name):
     """Yields the op. A set that splits needs four chunks and few heads."""
-    is_gluon, is_split, is_shared = name in GLUON_SETS, "split" in name, "context parallel" in name
+    arch = "sm80" if name in MMA_SYNC_SETS else "sm90" if name in HOPPER_SETS else None
+    is_split, is_shared = "split" in name, "context parallel" in name
 
     def op(**x):
-        return CHUNK[kind](**x, backend="gluon" if is_gluon else "triton", time_split=is_split or name == "fused")
+        return CHUNK[kind](**x, backend="gluon" if arch else "triton", time_split=is_split or name == "fused")
 
     choices = FUSED_PLAN if name == "fused" else FINELY_SPLIT if is_split else {}
     with pytest.MonkeyPatch.context() as patch, plan.override(**choices):
-        (use_hopper if is_gluon else allow_16_bits)(patch)
+        use_gluon(patch, arch) if arch else allow_16_bits(patch)
         patch.setattr(context_parallel, "gather_slots", mock.Mock())
         with launches() as names:
             yield across_ranks(op) if is_shared else op
 
-    ran, suffix = set(names), "_sm90" if is_gluon and kind == "gdn" else ""
-    assert any(kernel.endswith("_sm90") for kernel in ran) == is_gluon, ran
+    ran, suffix = set(names), f"_{arch}" if arch and (kind, arch) != ("kda", "sm90") else ""
+    assert any(map(is_gluon, ran)) == bool(arch), ran
     assert ("gdn_fused_sm90" if name == "fused" else "scan" + suffix) in ran, ran
     assert ("chain" in ran, "summarise" + suffix in ran) == (is_split, is_split or is_shared), ran

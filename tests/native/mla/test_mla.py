@@ -12,12 +12,13 @@ from fla_bundle import mla_decode_fwd
 from fla_bundle.native.mla import launchers
 from fla_bundle.native.mla.tiling import Tiling
 from support.cards import this_card
+from support.kernel_sets import gluon_set_of
 from support.mla import Case, assert_right, make_inputs
 from support.sweep import count_calls
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda", 0) if ON_GPU else torch.device("cpu")
-ARCH = this_card().arch
+ARCH = gluon_set_of(this_card())
 EDGES = (1, 31, 32, 63, 64, 65)
 NARROW = {} if ON_GPU else {"latent": 32, "rope": 16}  # where a case is not about the channels, a CPU takes few
 
@@ -46,7 +47,7 @@ CASES = {
 
 @pytest.fixture(params=["torch", "triton", pytest.param("gluon", marks=pytest.mark.gpu)])
 def backend(request):
-    if request.param == "gluon" and ARCH not in ("sm90", "gfx950"):
+    if request.param == "gluon" and ARCH not in ("sm80", "sm90", "gfx950"):
         pytest.skip(f"no Gluon kernel for {ARCH}")
     return request.param
 

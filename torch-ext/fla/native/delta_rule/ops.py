@@ -1,4 +1,4 @@
-"""The delta rule's three ops and their routes. The "gluon" route is the "triton" route with Hopper's kernel set."""
+"""The delta rule's three ops and their routes. The "gluon" route is the "triton" route with a card's own kernel set."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -51,7 +51,7 @@ _TORCH = Route("torch", takes_anything, torch_route.forward)
 CHUNKED = _op(
     "delta_rule",
     routes=(
-        Route("gluon", support.sm90_unsupported, *_STAGES),
+        Route("gluon", support.gluon_unsupported, *_STAGES),
         Route("triton", support.unsupported, *_STAGES),
         Route("upstream", upstream_route.chunked_unsupported, upstream_route.chunked),
         _TORCH,

@@ -1,27 +1,19 @@
-"""Layouts, and filling shared memory and handing it over, in Gluon kernels for Hopper."""
+"""What only Hopper's Gluon kernels need: its products, its copy engine, and handing shared memory over to them."""
 
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma
 
 from ..runtime.compat import gluon_copies
 
-tma_load, tma_store, cp_async = gluon_copies()
-MATRIX = gl.constexpr(gl.NVMMASharedLayout(128, 16))
-VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-
-
-@gluon.constexpr_function
-def in_every_warp(warps):
-    """A layout of 64 numbers whose sums need no barrier."""
-    return gl.BlockedLayout([2], [32], [warps], [0])
+tma_load, tma_store, _ = gluon_copies()
 
 
 @gluon.jit
-def to_shared(x):
-    """`x` in shared memory, which is free again after its last use."""
-    return gl.allocate_shared_memory(x.dtype, x.shape, MATRIX, x)
+def product(a, b, LAYOUT: gl.constexpr, is_async: gl.constexpr = False):
+    zeros = gl.full([a.shape[0], b.shape[1]], 0, gl.float32, LAYOUT)
+    return warpgroup_mma(a, b, zeros, use_acc=False, is_async=is_async)
 
 
 @gluon.jit

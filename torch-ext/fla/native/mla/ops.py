@@ -43,21 +43,23 @@ def _gfx950_unsupported(work: Attention) -> str | None:
     return None
 
 
-def _sm90_unsupported(work: Attention) -> str | None:
+def _nvidia_unsupported(work: Attention, card: hardware.Hardware) -> str | None:
     if work.q.dtype == torch.float32:
         return "needs q in bfloat16, float16 or FP8, got torch.float32"
+    if card.has_mma_sync and work.latent.itemsize == 1:
+        return f"needs a kv_buffer of 16 bits on {card.arch}, got {work.latent.dtype}"
     return None
 
 
 def _gluon_unsupported(call: MlaCall) -> str | None:
     work, card = attention_of(call), call.hardware
-    if card.arch not in ("sm90", "gfx950"):
-        return f"needs an sm90 or gfx950 GPU, got {card.arch or card.kind}"
+    if card.arch not in ("sm90", "gfx950") and not card.has_mma_sync:
+        return f"needs gfx950 or an NVIDIA card other than a Blackwell server, got {card.arch or card.kind}"
     if reason := hardware.gluon_unsupported(card):
         return reason
     if (work.latent.shape[3], work.rope.shape[3]) != (512, 64):
         return f"needs 512 + 64 channels, got {work.latent.shape[3]} + {work.rope.shape[3]}"
-    reason = _gfx950_unsupported(work) if card.arch == "gfx950" else _sm90_unsupported(work)
+    reason = _gfx950_unsupported(work) if card.arch == "gfx950" else _nvidia_unsupported(work, card)
     if not reason and not work.cache_is_aligned:
         return "needs a kv_buffer aligned to 16 bytes, with contiguous channels and other strides divisible by 16"
     return reason

@@ -58,6 +58,9 @@ def triton_tiling(work: Attention, hardware: Hardware) -> Tiling:
 
 
 def gluon_tiling(work: Attention, hardware: Hardware) -> Tiling:
+    if hardware.has_mma_sync:
+        rows = _rows(work, 32)
+        return Tiling(rows, 32, rows // 4, 4 if hardware.shared_bytes >= 163 * 1024 else 2)
     if work.latent.itemsize == 1:  # one program widens while the other multiplies
         return Tiling(16, 64, 4, 2, per_sm=2)
     rows = 16 if hardware.arch == "gfx950" else _rows(work, WIDE)

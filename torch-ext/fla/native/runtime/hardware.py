@@ -25,8 +25,8 @@ class Hardware:
 
     @property
     def has_mma_sync(self) -> bool:
-        """Whether that is its only matrix instruction, as on every NVIDIA card but Hopper and the Blackwell servers."""
-        return self.kind == "cuda" and not 90 <= self.capability < 120
+        """Whether that is its only matrix instruction, as on NVIDIA from sm80, but for Hopper and Blackwell servers."""
+        return self.arch.startswith(("sm8", "sm12"))
 
     @property
     def is_accelerator(self) -> bool:

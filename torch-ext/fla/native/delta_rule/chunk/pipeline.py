@@ -35,7 +35,12 @@ class Saved(NamedTuple):
 def _kernel_set(call: DeltaCall, plan: Plan) -> KernelSet:
     if call.route != "gluon":
         return portable.kernel_set(plan)
-    from .sm90 import launchers as sm90  # Importing Gluon needs a Triton that we know.
+    # Importing Gluon needs a Triton that we know.
+    if plan.hardware.has_mma_sync:
+        from .sm80 import launchers as sm80
+
+        return sm80.kernel_set(plan)
+    from .sm90 import launchers as sm90
 
     return sm90.kernel_set(plan)
 

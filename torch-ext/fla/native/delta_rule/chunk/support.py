@@ -4,7 +4,7 @@ import torch
 
 from ...runtime import hardware
 from ...runtime.hardware import Hardware
-from ..call import DeltaCall, Variant
+from ..call import DeltaCall, Inputs
 
 
 def unsupported(call: DeltaCall) -> str | None:
@@ -23,19 +23,31 @@ def unsupported(call: DeltaCall) -> str | None:
     return None
 
 
-def sm90_unsupported(call: DeltaCall) -> str | None:
-    """Why none of Hopper's own kernels can take part in this call."""
-    x, options, card = call.inputs, call.options, call.hardware
-    if card.arch != "sm90":
-        return f"needs sm90, got {card.arch or card.kind}"
-    (H, K), (HV, V) = x.k.shape[2:], x.v.shape[2:]
+def gluon_unsupported(call: DeltaCall) -> str | None:
+    """Why none of our Gluon kernels can take part in this call."""
+    card = call.hardware
+    if card.arch != "sm90" and not card.has_mma_sync:
+        return f"needs an NVIDIA card other than a Blackwell server, got {card.arch or card.kind}"
+    reason = _sm80_unsupported(call.inputs) if card.has_mma_sync else _sm90_unsupported(call.inputs)
+    return reason or hardware.gluon_unsupported(card) or unsupported(call)
+
+
+def _sm80_unsupported(x: Inputs) -> str | None:
+    K, V = x.k.shape[3], x.v.shape[3]
+    if x.q.dtype not in (torch.bfloat16, torch.float16):
+        return f"needs bfloat16 or float16, got {x.q.dtype}"
+    if K % 8 or V % 8:
+        return f"needs K and V to be multiples of 8, got K={K} and V={V}"
+    return None
+
+
+def _sm90_unsupported(x: Inputs) -> str | None:
+    K, V = x.k.shape[3], x.v.shape[3]
     if x.q.dtype != torch.bfloat16 or x.g.dtype == torch.float64:
         return f"needs bfloat16 and a gate of at most 32 bits, got {x.q.dtype} and {x.g.dtype}"
     if not all(64 < size <= 128 and size % 8 == 0 for size in (K, V)):
         return f"needs K and V to be multiples of 8 from 72 to 128, got K={K} and V={V}"
-    if options.variant is Variant.KDA and HV != H and not options.l2norm:
-        return f"needs use_qk_l2norm_in_kernel=True for KDA with grouped value heads, got HV={HV} and H={H}"
-    return hardware.gluon_unsupported(card) or unsupported(call)
+    return None
 
 
 def _most_key_channels(dtype: torch.dtype, card: Hardware) -> int:

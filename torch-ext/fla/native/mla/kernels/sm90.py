@@ -4,12 +4,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from ...device.hopper import fence_and_sync, to_shared
+from ...device.hopper import fence_and_sync
+from ...device.operands import to_shared
 from ..arguments import SIZES, Sizes
 from . import schedule
 from .gluon_kernel import attend_piece
+from .nvidia import accumulator, architecture, every_warp, relabel, transposed_accumulator
 from .sm90_fp8 import fp8_architecture
-from .sm90_steps import accumulator, architecture, every_warp, relabel, transposed_accumulator
 
 
 @gluon.jit

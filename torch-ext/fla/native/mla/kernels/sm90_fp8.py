@@ -8,9 +8,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from ...device.hopper import fence_and_sync, to_shared
+from ...device.hopper import fence_and_sync
+from ...device.operands import to_shared
 from .fp8 import upcast
-from .sm90_steps import accumulator, architecture, relabel, transposed_accumulator
+from .nvidia import accumulator, architecture, relabel, transposed_accumulator
 
 
 @gluon.jit

@@ -10,11 +10,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from ...device.hopper import VECTOR, fence_and_sync, in_every_warp, named_barrier, to_shared
+from ...device.hopper import fence_and_sync, named_barrier
+from ...device.operands import VECTOR, in_every_warp, to_shared
 from ..arguments import SIZES, Sizes
 from . import schedule
 from .gluon_kernel import columns, fetch, fill_ring, first_pages, look_up, new_ring, next_stage, rows
-from .sm90_steps import accumulator, architecture, every_warp, relabel
+from .nvidia import accumulator, architecture, every_warp, relabel
 
 _SCORES = gl.constexpr(accumulator(4, 1, 32))
 _SUMS = gl.constexpr(accumulator(4, 2, 512))

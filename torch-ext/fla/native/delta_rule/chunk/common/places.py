@@ -40,9 +40,25 @@ class Head(NamedTuple):
 
 
 @triton.jit
+def adjacent(place):
+    """An order within each 16 that gives four adjacent numbers to the places 2t, 2t + 1, 2t + 8 and 2t + 9, which one
+    thread holds of a product's row."""
+    return place & -15 | (place & 6) << 1 | (place & 8) >> 2
+
+
+@triton.jit
 def later(at, chunks):
     """The place of a chunk further on in the same sequence."""
     return Place(at.batch, at.first + CHUNK * chunks, at.left - CHUNK * chunks)
+
+
+@triton.jit
+def chunk_at(segment, step, REVERSE: tl.constexpr, HEADS: tl.constexpr):
+    """The place and the record of a step's chunk. Past the last step, no token is left."""
+    start, first_chunk, chunks, hv, _ = segment
+    chunk = chunks - 1 - step if REVERSE else step
+    at = later(start, chunk)
+    return Place(at.batch, at.first, tl.where(step < chunks, at.left, 0)), (first_chunk + chunk) * HEADS.HV + hv
 
 
 @triton.jit

@@ -30,8 +30,9 @@ READ_KEYS = tl.constexpr(0)
 READ_QUERIES = tl.constexpr(1)
 WRITE_KEYS = tl.constexpr(2)
 
-_GRAIN = tl.constexpr(16)  # a triangle's row starts at a multiple of this column: one 32-byte sector
-TRIANGLE = tl.constexpr(32 * (CHUNK.value + _GRAIN.value))
+# A triangle is ten [16, 16] tiles in a row: the four of its first 16 rows, the three of the next, and so on.
+TILE = tl.constexpr(16)
+TRIANGLE = tl.constexpr(10 * TILE.value**2)
 
 
 @triton.jit
@@ -62,13 +63,22 @@ def load_key_tile(Tiles, record, WHICH: tl.constexpr, HEADS: tl.constexpr):
     return load_block(Tiles, (record * 3 + WHICH) * CHUNK, 0, CHUNK, HEADS.padded_key_size, HEADS.padded_key_size)
 
 
+@triton.constexpr_function
+def tile_number(down, across):
+    return down * (7 - down) // 2 + across
+
+
+@triton.jit
+def triangle_start(Triangles, record):
+    return Triangles + tl.cast(record, tl.int64) * TRIANGLE
+
+
 @triton.jit
 def triangle_entries(Triangles, record, row, column):
     """The addresses of some entries of an upper triangle, and which of them are stored."""
-    band, BANDS = row // _GRAIN, CHUNK // _GRAIN
-    before = _GRAIN * (band * (2 * BANDS + 1 - band) // 2) + row % _GRAIN * (BANDS - band)
-    start = Triangles + tl.cast(record, tl.int64) * TRIANGLE
-    return start + ((before - band) * _GRAIN + column), column // _GRAIN >= band
+    down, across = row // TILE, column // TILE
+    o_row, o_column = down * (7 - down) // 2 * TILE + row % TILE, across * (TILE * TILE) + column % TILE
+    return triangle_start(Triangles, record) + (o_row * TILE + o_column), across >= down
 
 
 @triton.jit
@@ -88,10 +98,10 @@ def load_both_terms(Inverses, record):
 
 
 @triton.jit
-def store_triangle(Triangles, record, rows, first_row: tl.constexpr = 0):
-    row, column = first_row + tl.arange(0, rows.shape[0])[:, None], tl.arange(0, CHUNK)[None, :]
+def store_triangle(Triangles, record, rows, first_column):
+    row, column = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     p_triangle, m_triangle = triangle_entries(Triangles, record, row, column)
-    tl.store(p_triangle, rows, m_triangle)
+    tl.store(p_triangle, rows, m_triangle & (column >= first_column))
 
 
 @triton.jit

@@ -76,7 +76,7 @@ def inverse_norm(squares, ACT: tl.constexpr):
     if ACT.l2norm:
         inverse = tl.rsqrt(squares + 1e-6)
     else:
-        inverse = tl.full(squares.shape, 1.0, tl.float32)
+        inverse = tl.where(squares == squares, 1.0, 1.0)  # Gluon would need a layout for `full`.
     return inverse
 
 

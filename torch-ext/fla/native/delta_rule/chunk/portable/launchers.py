@@ -29,28 +29,48 @@ def _levels_table(job: Job) -> Tensor:
 
 
 def launch_preparation(kernel: Any, job: Job, programs: int, outputs: Sequence[Any], **settings: Any) -> None:
-    """`programs` are those of one chunk."""
     x, plan = job.x, job.plan
     inputs, numbers = (strided(x.q), strided(x.k), *job.gate_arguments()), (job.tokens, job.scale)
     constants = {"HEADS": plan.heads, "ACT": plan.activations, "num_stages": 1, **settings}
-    launch(kernel, x.q.device, (plan.chunks * programs,), *inputs, *outputs, job.tables.chunks, *numbers, **constants)
+    launch(kernel, x.q.device, (programs,), *inputs, *outputs, job.tables.chunks, *numbers, **constants)
+
+
+def new_irregular(job: Job) -> Tensor | None:
+    """For a preparation in float16 to count the tokens that it cannot take: see `common/ordinary.py`."""
+    plan = job.plan
+    return None if plan.unit_keys else job.x.q.new_empty((plan.chunks * plan.heads.HV,), dtype=torch.int32)
+
+
+def prepare_in_float32(job: Job, irregular: Tensor) -> None:
+    """The tokens that a preparation in float16 has left."""
+    _prepare_in_a_block(job, tl.float32, irregular)
+
+
+def _prepare_in_a_block(job: Job, solve: tl.dtype, irregular: Tensor | None) -> None:
+    plan, heads, work = job.plan, job.plan.heads, job.work
+    records = plan.chunks * heads.HV
+    programs, rest = records if irregular is None else 2 * plan.hardware.sm_count, (irregular, records)
+    if heads.per_channel:
+        has_room = solve.is_fp16() and plan.hardware.capability == 90
+        width, stages = (min(heads.padded_key_size, 128), 3) if has_room else (64, 1)
+        outputs = *work, _levels_table(job), *rest
+        launch_preparation(prepare_kda, job, programs, outputs, SOLVE=solve, WIDTH=width, STAGES=stages)
+    else:
+        outputs = work.mixers, work.inverses, work.scales, *rest
+        launch_preparation(prepare_gdn, job, programs, outputs, BACKWARD=plan.backward, SOLVE=solve)
 
 
 def prepare(job: Job) -> None:
     plan, heads, work = job.plan, job.plan.heads, job.work
-    # Unit keys keep A, P and the inverse in float16's range, which has the digits that repeated keys need.
-    in_float16 = plan.unit_keys and plan.dtype != torch.float32
-    solve, triangles = tl.float16 if in_float16 else tl.float32, (work.mixers, work.inverses, work.scales)
-    if heads.per_channel:
-        has_room = in_float16 and plan.hardware.capability == 90
-        width, stages = (min(heads.padded_key_size, 128), 3) if has_room else (64, 1)
-        launch_preparation(
-            prepare_kda, job, heads.HV, (*work, _levels_table(job)), SOLVE=solve, WIDTH=width, STAGES=stages
-        )
-    elif in_float16 and plan.hardware.kind != "rocm":
-        launch_preparation(prepare_gdn_in_a_warp, job, heads.H, triangles, BACKWARD=plan.backward, num_warps=1)
-    else:
-        launch_preparation(prepare_gdn, job, heads.HV, triangles, BACKWARD=plan.backward, SOLVE=solve)
+    has_16_bits = plan.dtype != torch.float32
+    if heads.per_channel or not has_16_bits or plan.hardware.kind == "rocm":
+        # Unit keys keep A, P and the inverse in float16's range, which has the digits that repeated keys need.
+        return _prepare_in_a_block(job, tl.float16 if plan.unit_keys and has_16_bits else tl.float32, None)
+    irregular = new_irregular(job)
+    outputs = work.mixers, work.inverses, work.scales, irregular
+    launch_preparation(prepare_gdn_in_a_warp, job, plan.chunks * heads.H, outputs, BACKWARD=plan.backward, num_warps=1)
+    if irregular is not None:
+        prepare_in_float32(job, irregular)
 
 
 def _tiles(job: Job, tensor: Tensor | None, width: int) -> Any:

@@ -3,8 +3,8 @@
 import triton
 import triton.language as tl
 
-from ..common import levels, records
-from ..common.places import CHUNK, find_chunk
+from ..common import levels, ordinary, records
+from ..common.places import CHUNK, Head, find_chunk
 from ..common.steps import (
     BETA_GAIN,
     Gates,
@@ -28,8 +28,13 @@ def _merge(inverse, corners):
     return dot(dot(inverse, corners).to(inverse.dtype), inverse, inverse.to(tl.float32)).to(inverse.dtype)
 
 
-@triton.jit(do_not_specialize=["n_tokens"])
-def prepare_gdn(
+@triton.jit
+def _head(Chunks, record, n_tokens, HEADS: tl.constexpr):
+    return Head(find_chunk(Chunks, record // HEADS.HV, n_tokens), record % HEADS.HV, record)
+
+
+@triton.jit
+def _gdn_record(
     Q,
     K,
     G,
@@ -39,29 +44,25 @@ def prepare_gdn(
     Mixers,
     Inverses,
     Scales,
-    Chunks,
-    n_tokens,
+    head,
+    first,
     scale,
+    IS_NEW: tl.constexpr,
     HEADS: tl.constexpr,
     ACT: tl.constexpr,
     BACKWARD: tl.constexpr,
     SOLVE: tl.constexpr,
 ):
-    """Grid: one program for each record. From Q, K, G and Beta by token, it writes Mixers, Inverses and Scales.
-
-    SOLVE is the type in which it inverts.
-    """
-    record = tl.program_id(0)
-    at, hv = find_chunk(Chunks, record // HEADS.HV, n_tokens), record % HEADS.HV
-    if at.left <= 0:
-        return
+    """Writes the entries of the tokens from `first` on, and the scales if the record IS_NEW."""
+    at, hv, record = head
     k = load_tile(K, at, hv // (HEADS.HV // HEADS.H), 0, HEADS.key_size, HEADS.padded_key_size)
     q = load_tile(Q, at, hv // (HEADS.HV // HEADS.H), 0, HEADS.key_size, HEADS.padded_key_size)
     beta = load_beta(Beta, at, hv, ACT)
     gate, total = running_gate(activate_gate(load_raw_gate(Gates(G, ALog, DtBias), at, hv, 0, 1, HEADS), ACT))
     k_norm = inverse_norm(tl.sum(k.to(tl.float32) * k, 1), ACT)
     q_norm = inverse_norm(tl.sum(q.to(tl.float32) * q, 1), ACT)
-    records.store_gdn_scales(Scales, record, gate, total, beta, k_norm, q_norm, scale, BACKWARD, HEADS)
+    if IS_NEW:
+        records.store_gdn_scales(Scales, record, gate, total, beta, k_norm, q_norm, scale, BACKWARD, HEADS)
 
     j, i = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     decay = tl.exp2(tl.where(i >= j, gate[None, :] - gate[:, None], float("-inf")))
@@ -75,14 +76,72 @@ def prepare_gdn(
     inverse = tl.where(i == j, 1.0, tl.where(levels.pairs_at(i, j, 0), a, 0.0)).to(SOLVE)
     for level in range(1, levels.LEVELS):
         inverse = _merge(inverse, tl.where(levels.pairs_at(i, j, level), a, 0.0).to(SOLVE))
-    records.store_triangle(Mixers, record, dot(inverse, p) * after * (scale / BETA_GAIN))
+    records.store_triangle(Mixers, record, dot(inverse, p) * after * (scale / BETA_GAIN), first)
     decayed = inverse.to(tl.float32) * after
     if Inverses.dtype.element_ty.is_fp32():
-        records.store_triangle(Inverses, record, decayed)
+        records.store_triangle(Inverses, record, decayed, first)
     else:
         high, low = two_terms(decayed, Inverses.dtype.element_ty)
-        records.store_triangle(Inverses, 2 * record, high)
-        records.store_triangle(Inverses, 2 * record + 1, low)
+        records.store_triangle(Inverses, 2 * record, high, first)
+        records.store_triangle(Inverses, 2 * record + 1, low, first)
+
+
+@triton.jit(do_not_specialize=["n_tokens", "n_records"])
+def prepare_gdn(
+    Q,
+    K,
+    G,
+    ALog,
+    DtBias,
+    Beta,
+    Mixers,
+    Inverses,
+    Scales,
+    Irregular,
+    n_records,
+    Chunks,
+    n_tokens,
+    scale,
+    HEADS: tl.constexpr,
+    ACT: tl.constexpr,
+    BACKWARD: tl.constexpr,
+    SOLVE: tl.constexpr,
+):
+    """Grid: one program for each record. From Q, K, G and Beta by token, it writes Mixers, Inverses and Scales.
+
+    SOLVE is the type in which it inverts.
+    Given Irregular, any number of programs take turns, and write only what `ordinary.py` leaves to them.
+    """
+    if Irregular is None:
+        head = _head(Chunks, tl.program_id(0), n_tokens, HEADS)
+        if head.at.left > 0:
+            _gdn_record(
+                Q, K, G, ALog, DtBias, Beta, Mixers, Inverses, Scales, head, 0, scale, True, HEADS, ACT, BACKWARD, SOLVE
+            )
+    else:
+        end = ordinary.end_of_turns(Irregular, n_records)
+        for record in tl.range(tl.program_id(0), end, tl.num_programs(0), disable_licm=True):
+            head, count = _head(Chunks, record, n_tokens, HEADS), tl.load(Irregular + record)
+            if count > 0:
+                _gdn_record(
+                    Q,
+                    K,
+                    G,
+                    ALog,
+                    DtBias,
+                    Beta,
+                    Mixers,
+                    Inverses,
+                    Scales,
+                    head,
+                    CHUNK - count,
+                    scale,
+                    False,
+                    HEADS,
+                    ACT,
+                    BACKWARD,
+                    SOLVE,
+                )
 
 
 @triton.jit
@@ -97,8 +156,8 @@ def _normalise(blocks, DTYPE: tl.constexpr, ACT: tl.constexpr):
     return unit, norm
 
 
-@triton.jit(do_not_specialize=["n_tokens"])
-def prepare_kda(
+@triton.jit
+def _kda_record(
     Q,
     K,
     G,
@@ -110,24 +169,18 @@ def prepare_kda(
     Scales,
     Tiles,
     Levels,
-    Chunks,
-    n_tokens,
+    head,
+    first,
     scale,
+    IS_NEW: tl.constexpr,
     HEADS: tl.constexpr,
     ACT: tl.constexpr,
     SOLVE: tl.constexpr,
     WIDTH: tl.constexpr,
     STAGES: tl.constexpr,
 ):
-    """Grid: one program for each record. From Q, K, G and Beta by token, it writes the whole workspace.
-
-    Each level of `levels.py` finds the entries of A and P that the inverse's next merge needs. A product takes WIDTH
-    channels at a time, and SOLVE is the type in which it inverts.
-    """
-    record = tl.program_id(0)
-    at, hv = find_chunk(Chunks, record // HEADS.HV, n_tokens), record % HEADS.HV
-    if at.left <= 0:
-        return
+    """Writes the entries of the tokens from `first` on, and the scales if the record IS_NEW."""
+    at, hv, record = head
     DTYPE: tl.constexpr = Tiles.dtype.element_ty
     KEYS: tl.constexpr = tl.float16 if SOLVE.is_fp16() else DTYPE
     SUMS: tl.constexpr = Levels.dtype.element_ty
@@ -143,7 +196,7 @@ def prepare_kda(
         g += (activate_gate(raw_gates[b], ACT).to(SUMS),)
     k, k_norm = _normalise(k, KEYS, ACT)
     q, q_norm = _normalise(q, KEYS, ACT)
-    if Inverses is not None:
+    if IS_NEW and Inverses is not None:
         tl.store(records.vector(Scales, record, records.BETA, HEADS), beta)
         tl.store(records.vector(Scales, record, records.K_NORM, HEADS), k_norm)
         tl.store(records.vector(Scales, record, records.Q_NORM, HEADS), q_norm)
@@ -170,19 +223,109 @@ def prepare_kda(
     for b in tl.static_range(BLOCKS):
         raised = dot(inverse, k[b] * raised_beta * tl.exp2(dot(to_end, g[b])).to(SOLVE))
         writers += ((raised * (1 / BETA_GAIN)).to(DTYPE),)
-    records.store_triangle(Mixers, record, mixer)
+    records.store_triangle(Mixers, record, mixer, first)
     if Inverses is not None:
-        records.store_triangle(Inverses, record, inverse)
+        records.store_triangle(Inverses, record, inverse, first)
     o_key = tl.arange(0, WIDTH)
     p_tile = (
-        Tiles + record.to(tl.int64) * (3 * CHUNK * HEADS.padded_key_size) + (j * HEADS.padded_key_size + o_key[None, :])
+        Tiles
+        + tl.cast(record, tl.int64) * (3 * CHUNK * HEADS.padded_key_size)
+        + (j * HEADS.padded_key_size + o_key[None, :])
     )
     for b in tl.static_range(BLOCKS):
         tl.store(p_tile + (records.WRITE_KEYS * CHUNK * HEADS.padded_key_size + WIDTH * b), writers[b])
     for b in tl.static_range(BLOCKS):
         decay = tl.exp2(dot(from_start, g[b]))
+        if IS_NEW:
+            whole = tl.sum(tl.where(j == CHUNK - 1, decay, 0.0), 0)
+            tl.store(records.decay_of(Scales, record, HEADS) + WIDTH * b + o_key, whole)
+        tl.store(p_tile + (records.READ_KEYS * CHUNK * HEADS.padded_key_size + WIDTH * b), k[b] * decay, j >= first)
         tl.store(
-            records.decay_of(Scales, record, HEADS) + WIDTH * b + o_key, tl.sum(tl.where(j == CHUNK - 1, decay, 0.0), 0)
+            p_tile + (records.READ_QUERIES * CHUNK * HEADS.padded_key_size + WIDTH * b),
+            q[b] * decay * scale,
+            j >= first,
         )
-        tl.store(p_tile + (records.READ_KEYS * CHUNK * HEADS.padded_key_size + WIDTH * b), k[b] * decay)
-        tl.store(p_tile + (records.READ_QUERIES * CHUNK * HEADS.padded_key_size + WIDTH * b), q[b] * decay * scale)
+
+
+@triton.jit(do_not_specialize=["n_tokens", "n_records"])
+def prepare_kda(
+    Q,
+    K,
+    G,
+    ALog,
+    DtBias,
+    Beta,
+    Mixers,
+    Inverses,
+    Scales,
+    Tiles,
+    Levels,
+    Irregular,
+    n_records,
+    Chunks,
+    n_tokens,
+    scale,
+    HEADS: tl.constexpr,
+    ACT: tl.constexpr,
+    SOLVE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    STAGES: tl.constexpr,
+):
+    """Grid: one program for each record. From Q, K, G and Beta by token, it writes the whole workspace.
+
+    Each level of `levels.py` finds the entries of A and P that the inverse's next merge needs. A product takes WIDTH
+    channels at a time, and SOLVE is the type in which it inverts.
+    Given Irregular, any number of programs take turns, and write only what `ordinary.py` leaves to them.
+    """
+    if Irregular is None:
+        head = _head(Chunks, tl.program_id(0), n_tokens, HEADS)
+        if head.at.left > 0:
+            _kda_record(
+                Q,
+                K,
+                G,
+                ALog,
+                DtBias,
+                Beta,
+                Mixers,
+                Inverses,
+                Scales,
+                Tiles,
+                Levels,
+                head,
+                0,
+                scale,
+                True,
+                HEADS,
+                ACT,
+                SOLVE,
+                WIDTH,
+                STAGES,
+            )
+    else:
+        end = ordinary.end_of_turns(Irregular, n_records)
+        for record in tl.range(tl.program_id(0), end, tl.num_programs(0), disable_licm=True):
+            head, count = _head(Chunks, record, n_tokens, HEADS), tl.load(Irregular + record)
+            if count > 0:
+                _kda_record(
+                    Q,
+                    K,
+                    G,
+                    ALog,
+                    DtBias,
+                    Beta,
+                    Mixers,
+                    Inverses,
+                    Scales,
+                    Tiles,
+                    Levels,
+                    head,
+                    CHUNK - count,
+                    scale,
+                    False,
+                    HEADS,
+                    ACT,
+                    SOLVE,
+                    WIDTH,
+                    STAGES,
+                )

@@ -3,13 +3,16 @@
 It skips the zero half of each triangle and never waits at a barrier, and the value heads of a qk head share their Gram
 matrices. So it inverts without the gate and applies the decay afterwards, which needs unit keys to stay in range.
 That order also keeps a repeated key's entries of A equal: with the decay, each diagonal would round in its own way.
+
+The results' columns, the readers, are in the order of `adjacent`, so a tile goes from registers straight to memory.
 """
 
 import triton
 import triton.language as tl
 
-from ..common import records
-from ..common.places import CHUNK, find_chunk
+from ....runtime import compat
+from ..common import ordinary, records
+from ..common.places import CHUNK, adjacent, find_chunk
 from ..common.steps import (
     BETA_GAIN,
     Gates,
@@ -23,6 +26,7 @@ from ..common.steps import (
 )
 from ..common.tokens import first_row
 
+_INTERPRETED = tl.constexpr(compat.is_interpreting())
 _KEY_BLOCK = tl.constexpr(64)  # channels loaded at a time
 
 
@@ -46,32 +50,44 @@ def _join(x):
 
 
 @triton.jit
-def _store_strip(Triangles, record, tiles):
-    """Stores 16 rows of a triangle, given the tiles from its diagonal on."""
-    ZEROS: tl.constexpr = 4 - len(tiles)
-    for _ in tl.static_range(ZEROS):
-        tiles = (tl.zeros_like(tiles[0]),) + tiles
-    records.store_triangle(Triangles, record, _join(tiles).permute(0, 3, 2, 1).reshape(16, CHUNK), 16 * ZEROS)
+def _by_token(parts):
+    """[64], from its quarters."""
+    return _join(parts).permute(2, 1, 0).reshape(CHUNK)
 
 
 @triton.jit
-def _gram_tiles(Q, K, at, h, HEADS: tl.constexpr, ACT: tl.constexpr):
-    """The lower tiles of the normalised -K K^T and Q K^T, and the inverse norms of k and q."""
+def _store_tile(Triangles, record, DOWN: tl.constexpr, ACROSS: tl.constexpr, tile):
+    by_token = tile.reshape(16, 2, 4, 2).permute(0, 2, 1, 3).reshape(16, 16)
+    o_tile = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
+    if not _INTERPRETED:
+        o_tile = tl.max_contiguous(o_tile, [1, 4])
+    tl.store(records.triangle_start(Triangles, record) + 256 * records.tile_number(DOWN, ACROSS) + o_tile, by_token)
+
+
+@triton.jit
+def _load_rows(X, p_first, TILE: tl.constexpr, row, tokens, channels, HEADS: tl.constexpr):
+    o_key, m_rows = tl.arange(0, _KEY_BLOCK)[None, :], 16 * TILE + row < tokens
+    if HEADS.key_size % 64:
+        m_rows &= o_key < channels
+    return tl.load(p_first + 16 * TILE * X.token_stride + (row * X.token_stride + o_key), m_rows, 0.0)
+
+
+@triton.jit
+def _gram_tiles(Q, K, at, h, CHECKS: tl.constexpr, HEADS: tl.constexpr, ACT: tl.constexpr):
+    """The lower tiles of the normalised -K K^T and Q K^T, and the squared lengths of k and q.
+
+    The rows of Q K^T are readers. If it CHECKS, a token whose lengths are not ordinary gets zeros in K K^T."""
     row, column = tl.arange(0, 16)[:, None], tl.arange(0, 16)[None, :]
     z = tl.zeros((16, 16), tl.float32)
     kk = ((z,), (z, z), (z, z, z), (z, z, z, z))
     qk = ((z,), (z, z), (z, z, z), (z, z, z, z))
     qq = (z, z, z, z)
-    o_key = tl.arange(0, _KEY_BLOCK)[None, :]
     p_k, p_q = first_row(K, at, h), first_row(Q, at, h)
     for d in tl.range(0, HEADS.key_size, _KEY_BLOCK, num_stages=2):
         k, kk_next, qk_next, qq_next = (), (), (), ()
         for i in tl.static_range(4):
-            m_tile = 16 * i + row < at.left
-            if HEADS.key_size % 64:
-                m_tile &= d + o_key < HEADS.key_size
-            k += (tl.load(p_k + d + 16 * i * K.token_stride + (row * K.token_stride + o_key), m_tile, 0.0),)
-            q = tl.load(p_q + d + 16 * i * Q.token_stride + (row * Q.token_stride + o_key), m_tile, 0.0)
+            k += (_load_rows(K, p_k + d, i, row, at.left, HEADS.key_size - d, HEADS),)
+            q = _load_rows(Q, p_q + d, i, adjacent(row), at.left, HEADS.key_size - d, HEADS)
             kk_row, qk_row = (), ()
             for j in tl.static_range(i + 1):
                 kk_row += (tl.dot(k[i], k[j].T, kk[i][j]),)
@@ -80,25 +96,26 @@ def _gram_tiles(Q, K, at, h, HEADS: tl.constexpr, ACT: tl.constexpr):
             qk_next += (qk_row,)
             qq_next += (tl.dot(q, q.T, qq[i]),)
         kk, qk, qq = kk_next, qk_next, qq_next
-    kk_unit, qk_unit, k_norm, q_norm = (), (), (), ()
+    kk_unit, qk_unit, k_squares, q_squares, k_norm, keeps = (), (), (), (), (), ()
     for i in tl.static_range(4):
-        k_norm += (inverse_norm(tl.sum(tl.where(row == column, kk[i][i], 0.0), 1), ACT),)
-        q_norm += (inverse_norm(tl.sum(tl.where(row == column, qq[i], 0.0), 1), ACT),)
+        k_squares += (tl.sum(tl.where(row == column, kk[i][i], 0.0), 1),)
+        by_reader = tl.sum(tl.where(row == column, qq[i], 0.0), 1)
+        q_squares += (by_reader.reshape(2, 4, 2).permute(1, 0, 2).reshape(16),)
+        k_norm += (inverse_norm(k_squares[i], ACT),)
+        keeps += (ordinary.has_ordinary_lengths(k_squares[i], q_squares[i]),)
         kk_row, qk_row = (), ()
         for j in tl.static_range(i + 1):
-            p = qk[i][j] * q_norm[i][:, None] * k_norm[j][None, :]
+            a = kk[i][j] * -k_norm[i][:, None] * k_norm[j][None, :]
+            p = qk[i][j] * inverse_norm(by_reader, ACT)[:, None] * k_norm[j][None, :]
             if i == j:
-                p = tl.where(row >= column, p, 0.0)
-            kk_row += ((kk[i][j] * -k_norm[i][:, None] * k_norm[j][None, :]).to(tl.float16),)
+                p = tl.where(adjacent(row) >= column, p, 0.0)
+            if CHECKS:  # A reader's own entries of P reach no other token's.
+                a = tl.where(keeps[i][:, None] & keeps[j][None, :], a, 0.0)
+            kk_row += (a.to(tl.float16),)
             qk_row += (p.to(tl.float16),)
         kk_unit += (kk_row,)
         qk_unit += (qk_row,)
-    return (
-        kk_unit,
-        qk_unit,
-        _join(k_norm).permute(2, 1, 0).reshape(CHUNK),
-        _join(q_norm).permute(2, 1, 0).reshape(CHUNK),
-    )
+    return kk_unit, qk_unit, _by_token(k_squares), _by_token(q_squares)
 
 
 @triton.jit
@@ -126,6 +143,7 @@ def prepare_gdn_in_a_warp(
     Mixers,
     Inverses,
     Scales,
+    Irregular,
     Chunks,
     n_tokens,
     scale,
@@ -133,21 +151,34 @@ def prepare_gdn_in_a_warp(
     ACT: tl.constexpr,
     BACKWARD: tl.constexpr,
 ):
-    """Grid: one warp for each chunk and qk head. From Q, K, G and Beta by token, it writes its value heads' records."""
+    """Grid: one warp for each chunk and qk head. From Q, K, G and Beta by token, it writes its value heads' records.
+
+    Irregular is as in `ordinary.py`, or None if the keys are known to have length 1.
+    """
     GROUP: tl.constexpr = HEADS.HV // HEADS.H
     DTYPE: tl.constexpr = Mixers.dtype.element_ty
     at, h = find_chunk(Chunks, tl.program_id(0) // HEADS.H, n_tokens), tl.program_id(0) % HEADS.H
     if at.left <= 0:
+        if Irregular is not None:
+            for member in range(GROUP):
+                tl.store(Irregular + tl.program_id(0) * GROUP + member, 0)
         return
     g_next = activate_gate(load_raw_gate(Gates(G, ALog, DtBias), at, h * GROUP, 0, 1, HEADS), ACT)
     beta_next = load_beta(Beta, at, h * GROUP, ACT)
-    kk, qk, k_norm, q_norm = _gram_tiles(Q, K, at, h, HEADS, ACT)
-    eye = (tl.arange(0, 16)[:, None] == tl.arange(0, 16)[None, :]).to(tl.float16)
+    kk, qk, k_squares, q_squares = _gram_tiles(Q, K, at, h, Irregular is not None, HEADS, ACT)
+    k_norm, q_norm = inverse_norm(k_squares, ACT), inverse_norm(q_squares, ACT)
+    row, column = tl.arange(0, 16)[:, None], tl.arange(0, 16)[None, :]
+    as_readers = (adjacent(row) == column).to(tl.float16)
     for member in range(GROUP):
         record = tl.program_id(0) * GROUP + member
         gate, total = running_gate(g_next)
         records.store_gdn_scales(Scales, record, gate, total, beta_next, k_norm, q_norm, scale, BACKWARD, HEADS)
+        if Irregular is not None:
+            keeps = ordinary.is_ordinary(k_squares, q_squares, beta_next)
+            ordinary.count_irregular(Irregular, record, keeps, tl.arange(0, CHUNK))
+            beta_next = tl.where(keeps, beta_next, 0.0)
         gates, betas = _quarters(gate), _quarters(beta_next)
+        readers_gates = _quarters(gate.reshape(4, 4, 2, 2).permute(0, 2, 1, 3).reshape(CHUNK))
         if GROUP > 1:  # loaded a head ahead, as nothing else hides the wait
             hv_next = h * GROUP + tl.minimum(member + 1, GROUP - 1)
             g_next = activate_gate(load_raw_gate(Gates(G, ALog, DtBias), at, hv_next, 0, 1, HEADS), ACT)
@@ -160,7 +191,7 @@ def prepare_gdn_in_a_warp(
         for j in tl.static_range(4):
             # Forward substitution down tile column j: t is tile (i, j) of the ungated T, transposed, and
             # written[i - j] that of beta T, which raised[i - j] has with beta's gain.
-            written, raised, mixer_strip, inverse_strip, remainder_strip = (), (), (), (), ()
+            written, raised = (), ()
             for i in tl.static_range(j, 4):
                 if i == j:
                     t = diagonal_t[j]
@@ -174,15 +205,11 @@ def prepare_gdn_in_a_warp(
                 mixer = tl.zeros((16, 16), tl.float32)
                 for p in tl.static_range(j, i + 1):
                     mixer = _times_transpose(raised[p - j], qk[i][p], mixer, tl.float32)
-                gap = gates[i][None, :] - gates[j][:, None]
+                gap = readers_gates[i][None, :] - gates[j][:, None]
                 if i == j:
-                    gap = tl.where(tl.arange(0, 16)[None, :] > tl.arange(0, 16)[:, None], gap, 0.0)
+                    gap = tl.where(adjacent(column) > row, gap, 0.0)
                 decay = tl.exp2(gap)
-                mixer_strip += ((mixer * decay * (scale / BETA_GAIN)).to(DTYPE),)
-                # The product with I widens to float32 in fewer instructions and registers than a cast.
-                high, low = two_terms(_times_transpose(t, eye, None, tl.float32) * decay, DTYPE)
-                inverse_strip += (high,)
-                remainder_strip += (low,)
-            _store_strip(Mixers, record, mixer_strip)
-            _store_strip(Inverses, 2 * record, inverse_strip)
-            _store_strip(Inverses, 2 * record + 1, remainder_strip)
+                _store_tile(Mixers, record, j, i, (mixer * decay * (scale / BETA_GAIN)).to(DTYPE))
+                high, low = two_terms(_times_transpose(t, as_readers, None, tl.float32) * decay, DTYPE)
+                _store_tile(Inverses, 2 * record, j, i, high)
+                _store_tile(Inverses, 2 * record + 1, j, i, low)

@@ -18,12 +18,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier, tma
 
-from ....device.hopper import MATRIX, VECTOR, cp_async, fence_and_sync, named_barrier
-from ....device.wgmma import to_16_bits, to_float32
+from ....device.hopper import fence_and_sync, named_barrier
+from ....device.operands import MATRIX, VECTOR, cp_async, to_16_bits, to_float32
 from ..common import records
-from ..common.places import CHUNK, Place, later
+from ..common.places import CHUNK, chunk_at
+from ..gluon.square import whole_rows
 from .copies import HEAD, allocate, load_chunk, matrix, new_barriers, store_chunk, store_rows
-from .square import whole_rows
 
 _DECAY = gl.constexpr(192)  # its place among a stage's scales, after the workspace's first three vectors
 _FILLED, _READY, _DONE = gl.constexpr(7), gl.constexpr(8), gl.constexpr(9)
@@ -58,17 +58,8 @@ def _copy_triangle(tile, Triangles, record, exists):
 
 
 @gluon.jit
-def _chunk_at(segment, step, REVERSE: gl.constexpr, HEADS: gl.constexpr):
-    """The place and the record of a step's chunk. Past the last step, no token is left."""
-    start, first_chunk, chunks, hv, _ = segment
-    chunk = chunks - 1 - step if REVERSE else step
-    at = later(start, chunk)
-    return Place(at.batch, at.first, gl.where(step < chunks, at.left, 0)), (first_chunk + chunk) * HEADS.HV + hv
-
-
-@gluon.jit
 def _start_tiles(ring, segment, step, Q, K, V, REVERSE: gl.constexpr, HEADS: gl.constexpr):
-    stage, hv, at = step % ring.k.shape[0], segment.hv, _chunk_at(segment, step, REVERSE, HEADS)[0]
+    stage, hv, at = step % ring.k.shape[0], segment.hv, chunk_at(segment, step, REVERSE, HEADS)[0]
     barrier, h = ring.barriers.index(stage), hv // (HEADS.HV // HEADS.H)
     mbarrier.expect(barrier, 2 * CHUNK * ((HEAD if Q is None else 2 * HEAD) + V.block_shape[-1]), pred=at.left > 0)
     load_chunk(K, at, h, barrier, ring.k.index(stage))
@@ -80,7 +71,7 @@ def _start_tiles(ring, segment, step, Q, K, V, REVERSE: gl.constexpr, HEADS: gl.
 @gluon.jit
 def _start_workspace(ring, segment, step, Q, work, REVERSE: gl.constexpr, HEADS: gl.constexpr):
     Mixers, Inverses, Scales = work
-    at, record = _chunk_at(segment, step, REVERSE, HEADS)
+    at, record = chunk_at(segment, step, REVERSE, HEADS)
     stage, exists = step % ring.k.shape[0], at.left > 0
     if Q is not None:
         _copy_triangle(ring.mixers.index(stage), Mixers, record, exists)
@@ -163,7 +154,7 @@ def feed(ring, segment, Q, K, V, work, O, States, Errors, REVERSE: gl.constexpr,
     for step in tl.range(segment.chunks, disable_licm=True):
         _barrier("arrive", _READY, ring)
         _barrier("sync", _DONE, ring)
-        at, record = _chunk_at(segment, step, REVERSE, HEADS)
+        at, record = chunk_at(segment, step, REVERSE, HEADS)
         if O is not None:
             store_chunk(O, at, segment.hv, ring.result, segment.row)
         if Errors is not None:

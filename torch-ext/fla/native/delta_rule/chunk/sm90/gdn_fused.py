@@ -18,16 +18,26 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from ....device.activations import write_strength
 from ....device.dependent_launch import wait_for_previous_kernel
-from ....device.hopper import MATRIX, VECTOR, fence_and_sync, in_every_warp, named_barrier, to_shared
-from ....device.wgmma import as_left_operand, mask_columns, product, running_sum, to_16_bits, to_float32
+from ....device.hopper import fence_and_sync, named_barrier, product
+from ....device.operands import (
+    MATRIX,
+    VECTOR,
+    as_left_operand,
+    in_every_warp,
+    mask_columns,
+    running_sum,
+    to_16_bits,
+    to_float32,
+    to_shared,
+)
 from ..common import records
 from ..common.places import CHUNK, find_segment, later
 from ..common.states import state_entries
 from ..common.steps import BETA_GAIN, activate_gate, gate_parameters, inverse_norm
 from ..common.tokens import load_raw_scalars
-from . import square
+from ..gluon import square
+from ..gluon.square import COLUMNS, ROWS, SQUARE
 from .copies import HEAD, TILE_BYTES, allocate, load_chunk, matrix, new_barriers, store_chunk, store_rows
-from .square import COLUMNS, ROWS, SQUARE
 
 _STATE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [8, 1], [16, 128, 16]))  # [values, keys]
 _BY_TOKEN = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [8, 1], [16, 64, 16]))  # [values, tokens]

@@ -5,14 +5,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 
-from ....device.hopper import MATRIX, VECTOR, fence_and_sync, in_every_warp
-from ....device.wgmma import mask_columns, running_sum
+from ....device.hopper import fence_and_sync
+from ....device.operands import MATRIX, VECTOR, in_every_warp, mask_columns
 from ..common import records
-from ..common.places import CHUNK, Place
-from ..common.raw_gradients import frexp, store_beta_gradient, through_gate
+from ..common.places import CHUNK, Head
+from ..common.raw_gradients import frexp, store_beta_gradient
 from ..common.states import Scanned
 from ..common.steps import RawGate, gate_parameters
-from ..common.tokens import load_scalars, store_scalars
+from ..common.tokens import load_scalars
+from ..gluon.gradient_steps import choose_place, load_vectors, place_of, row_sums, store_gate_gradient, vector
 from .copies import HEAD, allocate, matrix, new_barrier
 from .persistent import (
     READERS,
@@ -21,9 +22,7 @@ from .persistent import (
     WRITERS,
     Barriers,
     half_sums,
-    place_of,
     read,
-    row_sums,
     start_loads,
     start_products,
     start_states,
@@ -32,8 +31,6 @@ from .persistent import (
     through_norms,
 )
 
-_ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [8], [0]))
-
 
 @gluon.jit
 def _square():
@@ -41,22 +38,17 @@ def _square():
 
 
 @gluon.jit
-def _vector(vectors, WHICH: gl.constexpr, LAYOUT: gl.constexpr):
-    return vectors.slice(CHUNK * (WHICH - records.BETA), CHUNK).load(LAYOUT)
-
-
-@gluon.jit
 def _store_pairs(pairs, dp, da, vectors, scale):
     """Stores the writers' dP^T and dA^T, and the readers', which differ by beta's power of two."""
     writer = gl.arange(0, CHUNK, WRITERS)
-    fraction, power = frexp(_vector(vectors, records.BETA, WRITERS))
-    decay = gl.exp2(_vector(vectors, records.GATE, READERS)[None, :] - _vector(vectors, records.GATE, WRITERS)[:, None])
-    decay *= (_vector(vectors, records.K_NORM, WRITERS) * fraction)[:, None]
+    fraction, power = frexp(vector(vectors, records.BETA, WRITERS))
+    decay = gl.exp2(vector(vectors, records.GATE, READERS)[None, :] - vector(vectors, records.GATE, WRITERS)[:, None])
+    decay *= (vector(vectors, records.K_NORM, WRITERS) * fraction)[:, None]
     dp = mask_columns(
-        (dp * decay * (_vector(vectors, records.Q_NORM, READERS) * scale)[None, :]).to(gl.bfloat16), "ge", writer
+        (dp * decay * (vector(vectors, records.Q_NORM, READERS) * scale)[None, :]).to(gl.bfloat16), "ge", writer
     )
     da = mask_columns(
-        (da * decay * -_vector(vectors, records.K_NORM, READERS)[None, :]).to(gl.bfloat16), "ge", writer + 1
+        (da * decay * -vector(vectors, records.K_NORM, READERS)[None, :]).to(gl.bfloat16), "ge", writer + 1
     )
     power = power.to(gl.bfloat16)[:, None]
     pairs[0].store(dp)
@@ -117,7 +109,7 @@ def gdn_gradients_sm90(
         for member in tl.range(GROUP, disable_licm=True):
             record = item * GROUP + member
             hv, o_token = record % HEADS.HV, gl.arange(0, CHUNK, in_every_warp(8))
-            loaded = gl.load(records.vector(Scales, record, records.BETA, HEADS, gl.arange(0, 256, _ONE_EACH)))
+            loaded = load_vectors(Scales, record, HEADS)
             total = gl.load(records.vector(Scales, record, records.GATE, HEADS, CHUNK - 1))
             raw_beta = load_scalars(Beta, at, hv, gl.arange(0, CHUNK, TOKENS))
             rate, bias = gate_parameters(ALog, DtBias, hv, 0, HEADS)
@@ -128,20 +120,16 @@ def gdn_gradients_sm90(
             vectors.store(loaded)
             fence_and_sync()
             more = member + 1 < GROUP
-            next_at = Place(
-                gl.where(more, at.batch, after.batch),
-                gl.where(more, at.first, after.first),
-                gl.where(more, at.left, after.left),
-            )
+            next_at = choose_place(more, at, after)
             next_record = gl.where(more, record + 1, following * GROUP)
             start_values(scanned, values, barriers.errors, next_at, next_record % HEADS.HV, next_record)
             start_states(scanned, states, barriers.states, next_at, next_record)
             phase ^= 1
 
             _store_pairs(pairs, dp, da, vectors, scale)
-            gate, k_norm = _vector(vectors, records.GATE, TOKENS), _vector(vectors, records.K_NORM, TOKENS)
-            fraction, power = frexp(_vector(vectors, records.BETA, TOKENS))
-            dq *= (gl.exp2(gate) * _vector(vectors, records.Q_NORM, TOKENS) * scale)[:, None]
+            gate, k_norm = vector(vectors, records.GATE, TOKENS), vector(vectors, records.K_NORM, TOKENS)
+            fraction, power = frexp(vector(vectors, records.BETA, TOKENS))
+            dq *= (gl.exp2(gate) * vector(vectors, records.Q_NORM, TOKENS) * scale)[:, None]
             dk *= (gl.exp2(gate) * -k_norm)[:, None]
             dk_write *= (gl.exp2(total - gate) * k_norm * fraction)[:, None]
             mbarrier.wait(barriers.inputs, keys_phase)
@@ -156,13 +144,12 @@ def gdn_gradients_sm90(
             dk_sum += dk + dk_write * power[:, None]
             by_reading, by_writing = row_sums(read(q) * dq + read(k) * dk, read(k) * dk_write)
 
-            from_here = gl.convert_layout(by_reading - by_writing * power, in_every_warp(8))
-            dg = to_all + gl.sum(from_here, 0) - (running_sum(from_here) - from_here)
-            store_scalars(DG, at, hv, through_gate(Sums, record, 0, raw_gate, dg, HEADS, ACT), o_token)
+            from_here = by_reading - by_writing * power
+            store_gate_gradient(DG, Sums, Head(at, hv, record), raw_gate, from_here, to_all, HEADS, ACT)
             store_beta_gradient(DBeta, at, hv, gl.arange(0, CHUNK, TOKENS), raw_beta, by_writing / fraction, ACT)
         tma.store_wait(0)
         tl.debug_barrier()
-        norms = _vector(vectors, records.Q_NORM, TOKENS), _vector(vectors, records.K_NORM, TOKENS)
+        norms = vector(vectors, records.Q_NORM, TOKENS), vector(vectors, records.K_NORM, TOKENS)
         through_norms(keys, (dq_sum, dk_sum), norms, results, ACT)
         fence_and_sync()
         start_stores((DQ, DK), results, at, item % HEADS.H)

@@ -12,7 +12,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from ....device.dependent_launch import wait_for_previous_kernel
-from ....device.wgmma import as_left_operand, product, to_16_bits, to_float32
+from ....device.hopper import product
+from ....device.operands import as_left_operand, to_16_bits, to_float32
 from ..common import records
 from ..common.places import CHUNK, Segment, find_segment
 from ..common.states import state_entries

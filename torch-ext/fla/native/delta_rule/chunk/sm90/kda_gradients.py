@@ -8,14 +8,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 
-from ....device.hopper import fence_and_sync, to_shared
-from ....device.wgmma import mask_columns, product, to_16_bits, to_float32, tokens_before, tokens_from
+from ....device.hopper import fence_and_sync, product
+from ....device.operands import mask_columns, to_16_bits, to_float32, to_shared, tokens_before, tokens_from
 from ..common import levels, records
 from ..common.places import CHUNK
 from ..common.raw_gradients import store_beta_gradient, through_gate
 from ..common.states import Scanned
 from ..common.steps import RawGate, activate_gate, gate_parameters, halves
 from ..common.tokens import first_row, load_scalars
+from ..gluon.gradient_steps import place_of
 from .copies import HEAD, allocate, matrix, new_barrier
 from .persistent import (
     CHANNELS,
@@ -26,7 +27,6 @@ from .persistent import (
     WRITERS,
     Barriers,
     half_sums,
-    place_of,
     read,
     start_loads,
     start_products,

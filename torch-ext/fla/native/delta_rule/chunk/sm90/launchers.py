@@ -9,6 +9,7 @@ from triton.experimental.gluon import language as gl
 from ....runtime.launch import Descriptor, launch
 from ..arguments import is_addressable, row_blocks, strided, token_tiles
 from ..common.states import Scanned
+from ..gluon.launchers import launch_gradients, prepare_kda
 from ..kernel_set import Gradients, Job, KernelSet, Scan, Summary, Tiling, launch_scan, launch_summary
 from ..plan import Plan
 from ..portable import launchers as portable
@@ -17,7 +18,6 @@ from .gdn_fused import gdn_fused_sm90
 from .gdn_gradients import gdn_gradients_sm90
 from .gdn_walk import scan_sm90, summarise_sm90
 from .kda_gradients import kda_gradients_sm90
-from .kda_prepare import prepare_kda_sm90
 
 
 def _for_gluon(descriptor: Descriptor) -> Descriptor:
@@ -36,10 +36,6 @@ def _tiles(job: Job, tensor: Tensor | None, width: int = HEAD.value) -> Descript
 def _rows(matrix: Tensor | None, rows: int = HEAD.value) -> Descriptor | None:
     """For `load_rows` and `store_rows`."""
     return None if matrix is None else _for_gluon(row_blocks(matrix, rows))
-
-
-def _prepare_kda(job: Job) -> None:
-    portable.launch_preparation(prepare_kda_sm90, job, job.plan.heads.HV, job.work)
 
 
 def _walk_tiling(is_wide: bool, reads_queries: bool) -> tuple[Tiling, dict[str, Any]]:
@@ -100,40 +96,17 @@ def _prepare_and_scan_gdn(job: Job, scan: Scan) -> None:
 
 
 def _gradients(job: Job, scanned: Scanned, found: Gradients) -> None:
-    x, plan, heads = job.x, job.plan, job.plan.heads
-    items, (g, *other_gates) = plan.chunks * heads.H, job.gate_arguments()
-    launch(
-        kda_gradients_sm90 if heads.per_channel else gdn_gradients_sm90,
-        x.q.device,
-        (min(items, plan.hardware.sm_count),),
-        _tiles(job, scanned.d_o),
-        _tiles(job, scanned.d_v),
-        *map(_rows, (scanned.errors, scanned.states, scanned.d_states)),
-        _tiles(job, x.q),
-        _tiles(job, x.k),
-        _tiles(job, x.g) if heads.per_channel else g,
-        *other_gates,
-        job.work.scales,
-        _tiles(job, found.d_q),
-        _tiles(job, found.d_k),
-        strided(found.d_g),
-        strided(found.d_beta),
-        found.parameter_sums,
-        job.tables.chunks,
-        job.tokens,
-        items,
-        job.scale,
-        HEADS=heads,
-        ACT=plan.activations,
-        num_warps=8,
-    )
+    x, per_channel = job.x, job.plan.heads.per_channel
+    tiles = _tiles(job, scanned.d_o), _tiles(job, scanned.d_v), *map(_rows, scanned[2:])
+    inputs = _tiles(job, x.q), _tiles(job, x.k), _tiles(job, x.g) if per_channel else strided(x.g)
+    kernel = kda_gradients_sm90 if per_channel else gdn_gradients_sm90
+    launch_gradients(kernel, job, (*tiles, *inputs), (_tiles(job, found.d_q), _tiles(job, found.d_k)), found)
 
 
 def kernel_set(plan: Plan) -> KernelSet:
     if plan.heads.per_channel:
-        prepare = _prepare_kda if plan.activations.l2norm else portable.prepare
         gradients = _gradients if plan.heads.HV == plan.heads.H else portable.gradients
-        return KernelSet(prepare, portable.summarise, portable.scan, gradients)
+        return KernelSet(prepare_kda, portable.summarise, portable.scan, gradients)
     if plan.may_fuse and plan.activations.l2norm:
         return KernelSet(None, _summarise_gdn, _prepare_and_scan_gdn, _gradients)
     return KernelSet(portable.prepare, _summarise_gdn, _scan_gdn, _gradients)

@@ -1,9 +1,7 @@
-"""What the two gradient kernels share.
+"""What Hopper's two gradient kernels share.
 
 One program stays on each SM and goes through many chunks. Its two warp groups each hold 64 of the key channels.
 A tile's next load starts as soon as the last product has read it, so memory stays busy during the arithmetic.
-
-An item is a chunk of a qk head.
 """
 
 from typing import Any, NamedTuple
@@ -12,8 +10,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
-from ....device.wgmma import product, to_float32
-from ..common.places import CHUNK, Place, find_chunk
+from ....device.hopper import product
+from ....device.operands import to_float32
+from ..common.places import CHUNK
+from ..gluon.gradient_steps import row_sums
 from .copies import HALF_HEAD, TILE_BYTES, load_chunk, load_rows, matrix, store_chunk
 
 WIDE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 64, 16]))  # [tokens, key channels]
@@ -35,13 +35,6 @@ class Barriers(NamedTuple):
 @gluon.jit
 def read(tile):
     return to_float32(tile.load(WIDE))
-
-
-@gluon.jit
-def place_of(Chunks, item, items, n_tokens, HEADS: gl.constexpr):
-    """Past the last item no token is left, as in the unused slots that end a packed batch."""
-    batch, first, left = find_chunk(Chunks, gl.minimum(item, items - 1) // HEADS.H, n_tokens)
-    return Place(batch, first, gl.where(item < items, left, 0))
 
 
 @gluon.jit
@@ -92,17 +85,6 @@ def start_products(values, states, barriers, phase):
 def half_sums(x):
     """[64, 2]: each warp group's part of the rows' sums, which needs no barrier."""
     return gl.sum(x.reshape([CHUNK, 2, HALF_HEAD]), 2)
-
-
-@gluon.jit
-def _add_both(a, b, c, d):
-    return a + c, b + d
-
-
-@gluon.jit
-def row_sums(first, second):
-    """Both in one exchange between the warp groups."""
-    return gl.reduce((first, second), 1, _add_both)
 
 
 @gluon.jit

@@ -1,4 +1,4 @@
-"""What Hopper's three kernels share: `cp.async` into swizzled tiles, and the layouts of `wgmma`.
+"""What NVIDIA's kernels share: `cp.async` into swizzled tiles, and on Hopper the layouts of `wgmma`.
 
 A `wgmma` has 64 rows. With fewer query rows than that, both products are taken transposed, so that keys and channels
 fill them; the layouts that the shared logic sees are then the transposes of the accumulators', which costs nothing.
@@ -8,7 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy
 
-from ...device.hopper import MATRIX, cp_async, to_shared
+from ...device.operands import MATRIX, cp_async, doublings, to_shared
 from .gluon_kernel import Architecture
 
 
@@ -49,17 +49,12 @@ def accumulator(warps_down, warps_across, columns):
 
 
 @gluon.constexpr_function
-def _doublings(start, stop):
-    return [start << i for i in range((stop // start).bit_length() - 1)]
-
-
-@gluon.constexpr_function
 def transposed_accumulator(warps_down, warps_across, rows, columns):
     """`accumulator` of [rows, columns], written out as bases with the two dimensions swapped."""
     height, width = 16 * warps_down, columns // warps_across
-    registers = [[1, 0], [0, 8]] + [[i, 0] for i in _doublings(8, width)] + [[0, i] for i in _doublings(height, rows)]
+    registers = [[1, 0], [0, 8]] + [[i, 0] for i in doublings(8, width)] + [[0, i] for i in doublings(height, rows)]
     lanes = [[2, 0], [4, 0], [0, 1], [0, 2], [0, 4]]
-    warps = [[0, i] for i in _doublings(16, height)] + [[i, 0] for i in _doublings(width, columns)]
+    warps = [[0, i] for i in doublings(16, height)] + [[i, 0] for i in doublings(width, columns)]
     return gl.DistributedLinearLayout(registers, lanes, warps, [], [columns, rows])
 
 

@@ -1,8 +1,38 @@
-"""Making the operands of Hopper's matrix products: casts, masks and layouts."""
+"""Making the operands of NVIDIA's matrix products in Gluon: shared memory, casts, masks and layouts."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
+
+from ..runtime.compat import gluon_copies
+
+_, _, cp_async = gluon_copies()
+MATRIX = gl.constexpr(gl.NVMMASharedLayout(128, 16))
+VECTOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+
+
+@gluon.constexpr_function
+def doublings(start, stop):
+    """The bases of a linear layout that go from `start` to `stop`."""
+    return [start << i for i in range((stop // start).bit_length() - 1)]
+
+
+@gluon.constexpr_function
+def in_every_warp(warps):
+    """A layout of 64 numbers whose sums need no barrier."""
+    return gl.BlockedLayout([2], [32], [warps], [0])
+
+
+@gluon.jit
+def to_shared(x):
+    """`x` in shared memory, which is free again after its last use."""
+    return gl.allocate_shared_memory(x.dtype, x.shape, MATRIX, x)
+
+
+@gluon.jit
+def prefetch(pointers):
+    """Starts bringing those lines into L2."""
+    ASSEMBLY: gl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
+    gl.inline_asm_elementwise(ASSEMBLY, "=r,l", [pointers.to(gl.int64)], gl.int32, False, 1)
 
 
 @gluon.jit
@@ -22,9 +52,19 @@ def as_left_operand(x, LAYOUT: gl.constexpr):
 
 
 @gluon.jit
-def product(a, b, LAYOUT: gl.constexpr, is_async: gl.constexpr = False):
-    zeros = gl.full([a.shape[0], b.shape[1]], 0, gl.float32, LAYOUT)
-    return warpgroup_mma(a, b, zeros, use_acc=False, is_async=is_async)
+def quarters(x):
+    """Of the 64 columns of a product's result. No register moves."""
+    even, odd = gl.split(x.reshape([x.shape[0], 2, 2, 16]).permute((0, 3, 1, 2)))
+    first, third = gl.split(even)
+    second, fourth = gl.split(odd)
+    return first, second, third, fourth
+
+
+@gluon.jit
+def joined(parts):
+    """From its `quarters`."""
+    x = gl.join(gl.join(parts[0], parts[2]), gl.join(parts[1], parts[3]))
+    return x.permute((0, 2, 3, 1)).reshape([x.shape[0], 64])
 
 
 @gluon.constexpr_function
@@ -80,6 +120,11 @@ def to_16_bits(x, HALF: gl.constexpr = False):
     else:
         x = gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $2, $1;", "=r,r,r", [x], gl.bfloat16, True, pack=2)
     return x
+
+
+@gluon.jit
+def rounded(x, DTYPE: gl.constexpr):
+    return to_16_bits(x, gl.float16 == DTYPE)
 
 
 @gluon.jit

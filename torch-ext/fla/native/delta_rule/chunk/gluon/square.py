@@ -1,6 +1,7 @@
 """A chunk's [64, 64] matrices in one warp group, where each warp holds 16 rows, and inverting them.
 
 A warp can multiply its own [16, 16] tile on the diagonal with no barrier. The four are held as one [4, 16, 16] tensor.
+SQUARE is the layout of a `wgmma`. Four warps of `mma.sync` hold their results in the same registers.
 """
 
 from triton.experimental import gluon
@@ -8,7 +9,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
-from ....device.wgmma import as_left_operand, mask_columns, select, to_16_bits
+from ....device.mma_sync import multiply
+from ....device.operands import as_left_operand, mask_columns, quarters, select, to_16_bits
 from ..common import records
 from ..common.places import CHUNK
 
@@ -43,21 +45,12 @@ def in_a_tile():
 
 
 @gluon.jit
-def _quarters(x):
-    """Of the columns."""
-    even, odd = gl.split(x.reshape([CHUNK, 2, 2, 16]).permute((0, 3, 1, 2)))
-    first, third = gl.split(even)
-    second, fourth = gl.split(odd)
-    return first, second, third, fourth
-
-
-@gluon.jit
 def diagonal_tiles(x):
-    quarters = _quarters(x)
+    parts = quarters(x)
     warp = gl.arange(0, 4, gl.SliceLayout(1, gl.SliceLayout(2, TILES)))[:, None, None]
-    tiles = as_tiles(quarters[0])
+    tiles = as_tiles(parts[0])
     for n in gl.static_range(1, 4):
-        tiles = select(warp == n, as_tiles(quarters[n]), tiles)
+        tiles = select(warp == n, as_tiles(parts[n]), tiles)
     return tiles
 
 
@@ -79,13 +72,16 @@ def on_the_diagonal(tiles):
 
 
 @gluon.jit
-def substitute(inverse, steps):
+def substitute(inverse, steps, WGMMA: gl.constexpr = True):
     """(I - A)^-1, given D, that of A's tiles on the diagonal, in float32; and (A's other tiles) D, in shared memory.
 
     Each product finishes 16 more columns."""
     for n in gl.static_range(3):
-        finished = as_left_operand(to_16_bits(_quarters(inverse)[n], HALF=True), SQUARE)
-        inverse = warpgroup_mma(finished, steps.slice(16 * n, 16), inverse)
+        finished = as_left_operand(to_16_bits(quarters(inverse)[n], HALF=True), SQUARE)
+        if WGMMA:
+            inverse = warpgroup_mma(finished, steps.slice(16 * n, 16), inverse)
+        else:
+            inverse = gl.convert_layout(multiply(finished, steps.slice(16 * n, 16), inverse), SQUARE, True)
     return inverse
 
 
@@ -99,4 +95,4 @@ def store_triangle(Triangles, record, x):
     LAYOUT: gl.constexpr = whole_rows(gl.num_warps())
     row, column = gl.arange(0, CHUNK, gl.SliceLayout(1, LAYOUT)), gl.arange(0, CHUNK, gl.SliceLayout(0, LAYOUT))
     p_triangle, m_triangle = records.triangle_entries(Triangles, record, row[:, None], column[None, :])
-    gl.store(p_triangle, gl.convert_layout(x.to(gl.bfloat16), LAYOUT), m_triangle)
+    gl.store(p_triangle, gl.convert_layout(x.to(Triangles.dtype.element_ty), LAYOUT), m_triangle)

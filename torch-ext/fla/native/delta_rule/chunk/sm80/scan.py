@@ -1,0 +1,122 @@
+"""The twins of the portable `scan` and `summarise`, with their arguments. No tensor comes as a descriptor."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ....device.mma_sync import accumulator
+from ..common.places import CHUNK, Segment, adjacent, find_segment
+from ..common.states import state_entries, summary_entries
+from ..common.steps import halves
+from .ring import Sources
+from .walk import walk_backward, walk_forward, walk_map
+
+
+@gluon.jit
+def _rows_and_columns(ROWS: gl.constexpr, COLUMNS: gl.constexpr):
+    LAYOUT: gl.constexpr = accumulator(ROWS // 16)
+    row, column = gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT)), gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
+    return row[:, None], column[None, :]
+
+
+@gluon.jit
+def _state(States, index, row, BV: gl.constexpr, V_FIRST: gl.constexpr, HEADS: gl.constexpr):
+    o_row, o_key = _rows_and_columns(BV, HEADS.padded_key_size)
+    return state_entries(States, index, row + adjacent(o_row), o_key, V_FIRST, HEADS)
+
+
+@gluon.jit(do_not_specialize=["n_tokens", "span", "has_start", "has_end"])
+def scan_sm80(
+    Q,
+    K,
+    V,
+    Mixers,
+    Inverses,
+    Scales,
+    Tiles,
+    O,
+    States,
+    Errors,
+    Start,
+    SegmentStarts,
+    End,
+    Segments,
+    n_tokens,
+    span,
+    has_start,
+    has_end,
+    HEADS: gl.constexpr,
+    BV: gl.constexpr,
+    STAGES: gl.constexpr,
+    V_FIRST: gl.constexpr,
+    REVERSE: gl.constexpr,
+):
+    """Grid: one program for each segment, value head and BV rows of the state, with a warp for each 16 of those."""
+    BLOCKS: gl.constexpr = HEADS.padded_value_size // BV
+    index, row = gl.program_id(0) // BLOCKS, gl.program_id(0) % BLOCKS * BV
+    sequence, at, first_chunk, place = find_segment(Segments, index // HEADS.HV, n_tokens, span)
+    if place < 0:
+        return
+    segment = Segment(at, first_chunk, gl.minimum(gl.cdiv(at.left, CHUNK), span), index % HEADS.HV, row)
+    own, is_split = sequence * HEADS.HV + segment.hv, (place > 0) | (at.left > span * CHUNK)
+    s = gl.full([BV, HEADS.padded_key_size], 0, gl.float32, accumulator(BV // 16))
+    if is_split | (has_start != 0):  # Under a mask instead, the offsets would be kept for the end.
+        source = SegmentStarts if is_split else Start
+        p_start, m_start = _state(source, gl.where(is_split, index, own), row, BV, V_FIRST, HEADS)
+        s = gl.load(p_start, m_start, 0.0)
+    if REVERSE:
+        s = walk_backward(s, segment, Sources(Q, K, V, Mixers, Inverses, Scales, Tiles), O, States, HEADS)
+    else:
+        s = walk_forward(s, segment, Sources(Q, K, V, Mixers, Inverses, Scales, Tiles), O, States, Errors, HEADS)
+    if (place == 0 if REVERSE else at.left <= span * CHUNK) & (has_end != 0):
+        p_end, m_end = _state(End, own, row, BV, V_FIRST, HEADS)
+        gl.store(p_end, s, m_end)
+
+
+@gluon.jit(do_not_specialize=["n_tokens", "span", "ends_from"])
+def summarise_sm80(
+    Q,
+    K,
+    V,
+    Mixers,
+    Inverses,
+    Scales,
+    Tiles,
+    Offsets,
+    Maps,
+    Segments,
+    n_tokens,
+    span,
+    ends_from,
+    HEADS: gl.constexpr,
+    BV: gl.constexpr,
+    STAGES: gl.constexpr,
+):
+    """Grid: one program for each segment, value head and [BV, BV] block of C, or without Maps BV rows of D^T."""
+    BK: gl.constexpr = HEADS.padded_key_size
+    ACROSS: gl.constexpr = HEADS.padded_value_size // BV
+    BLOCKS: gl.constexpr = ACROSS if Maps is None else ACROSS * (BK // BV)
+    index, block = gl.program_id(0) // BLOCKS, gl.program_id(0) % BLOCKS
+    _, at, first_chunk, place = find_segment(Segments, index // HEADS.HV, n_tokens, span)
+    ends = place == 0 if Maps is None else at.left <= span * CHUNK
+    if (place < 0) | (ends & (place < ends_from)):
+        return
+    segment = Segment(at, first_chunk, gl.minimum(gl.cdiv(at.left, CHUNK), span), index % HEADS.HV, block % ACROSS * BV)
+    o_row, o_key = _rows_and_columns(BV, BK)
+    if Maps is None:
+        d = gl.full([BV, BK], 0, gl.float32, accumulator(BV // 16))
+        d = walk_backward(d, segment, Sources(Q, K, V, Mixers, Inverses, Scales, Tiles), None, None, HEADS)
+        gl.store(
+            summary_entries(Offsets, index, segment.row + adjacent(o_row), o_key, HEADS.padded_value_size, HEADS), d
+        )
+    else:
+        o_row += block // ACROSS * BV
+        m, c = walk_map(
+            (o_row == o_key).to(gl.float32), segment, Sources(Q, K, V, Mixers, Inverses, Scales, Tiles), HEADS
+        )
+        o_value = segment.row + _rows_and_columns(BV, BV)[1]
+        gl.store(summary_entries(Offsets, index, o_value, o_row, HEADS.padded_value_size, HEADS), c)
+        if block % ACROSS == 0:
+            p_map = Maps + gl.cast(index, gl.int64) * (2 * BK * BK) + (o_row * BK + o_key)
+            high, low = halves(m, Maps.dtype.element_ty)
+            gl.store(p_map, high)
+            gl.store(p_map + BK * BK, low)
