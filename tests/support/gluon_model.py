@@ -182,10 +182,10 @@ class Program:
         window = _window(descriptor, at)
         window.copy_(source.data[tuple(map(slice, window.shape))])
 
-    def async_load(self, target, pointer, mask=True, cache_modifier=""):
+    def async_load(self, target, pointer, mask=None, cache_modifier=""):
         """Unlike the copy engine, it needs no fence after a store."""
         target.use("loading", {"read", *_ASYNCHRONOUS}, {"written", "fenced"})
-        target.data.copy_(pointer.load(mask))
+        target.data.copy_(pointer.load(True if mask is None else mask))
         self.copies[-1].append(target)
 
     def commit_group(self):
@@ -269,7 +269,7 @@ def _names(program, index, count):
         NVMMADistributedLayout=_nothing,
         DistributedLinearLayout=_nothing,
         constexpr=lambda value: value,
-        fma=lambda x, y, z: x * y + z,
+        fma=lambda x, y, z: (x.double() * y + z).to(x.dtype),
         PropagateNan=tl.PropagateNan,
         allocate_shared_memory=program.allocate,
         arange=lambda start, end, layout: tile(torch.arange(start, end, dtype=torch.int32)),

@@ -27,12 +27,15 @@ from support.cards import as_card, without_replays
 # arch: SMs, shared memory of one program in KiB
 TARGETS = {
     "sm80": (108, 163),
+    "sm86": (28, 99),
     "sm89": (128, 99),
     "sm90": (132, 227),
     "sm100": (148, 227),
     "sm120": (170, 99),
     "gfx942": (304, 64),
     "gfx950": (256, 160),
+    "gfx1100": (48, 64),
+    "gfx1201": (32, 64),
 }
 # None is the installed one, which is 3.6 in CI. `make test` installs the others beside it.
 TRITONS = [None, "3.7", "3.8", "3.9"]
@@ -116,7 +119,8 @@ def compiling(arch, only="", once=False):
     import triton
     from triton.backends.compiler import GPUTarget
 
-    target = GPUTarget("cuda", int(arch[2:]), 32) if arch.startswith("sm") else GPUTarget("hip", arch, 64)
+    lanes = 64 if arch.startswith("gfx9") else 32
+    target = GPUTarget("cuda", int(arch[2:]), lanes) if arch.startswith("sm") else GPUTarget("hip", arch, lanes)
     driver = mock.Mock(get_current_target=lambda: target, get_current_device=lambda: arch)
     triton.runtime.driver.set_active(driver)
     real_run, kernels, seen = triton.JITFunction.run, [], set()

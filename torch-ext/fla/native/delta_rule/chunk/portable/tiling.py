@@ -42,6 +42,6 @@ def gradient_blocks(plan: Plan) -> tuple[int, int]:
     # has two.
     least = 64 if plan.hardware.capability == 90 else 32
     keys = least if plan.heads.per_channel else 64
-    if plan.dtype.itemsize != 2 or plan.hardware.shared_bytes < 128 * 1024:
+    if plan.dtype.itemsize != 2 or plan.hardware.shared_bytes < 99 * 1024:
         return least, keys
     return (128 if plan.heads.padded_value_size == 128 else 64), keys

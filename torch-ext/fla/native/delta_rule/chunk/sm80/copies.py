@@ -25,9 +25,10 @@ def _entries(buffer):
 
 
 @gluon.jit
-def copy_dense(buffer, Matrix):
+def copy_dense(buffer, Matrix, exists=True):
     row, column = _entries(buffer)
-    cp_async(buffer, Matrix + (row * buffer.shape[1] + column), cache_modifier=".cg")
+    o_entry = row * buffer.shape[1] + column
+    cp_async(buffer, Matrix + o_entry, (o_entry >= 0) & exists, cache_modifier=".cg")
 
 
 @gluon.jit

@@ -23,6 +23,7 @@ from ..gluon.gradient_steps import choose_place, load_vectors, place_of, row_sum
 from .copies import NARROW, chunk_entries, copy_chunk, copy_dense, copy_layout
 
 _STAGES = gl.constexpr(3)
+_AHEAD = gl.constexpr(32)  # The value channels of the other stages.
 _WIDE = gl.constexpr(accumulator(4, 2))  # Of [tokens, key channels], and of [readers, writers].
 _ROWS, _COLUMNS = gl.constexpr(gl.SliceLayout(1, _WIDE.value)), gl.constexpr(gl.SliceLayout(0, _WIDE.value))
 _LEFT, _RIGHT = (gl.constexpr(gl.DotOperandLayout(index, _WIDE.value, 2)) for index in range(2))
@@ -48,15 +49,14 @@ def _new_ring(DTYPE: gl.constexpr, BK: gl.constexpr):
 
 
 @gluon.jit
-def _fetch(ring, stage, scanned, at, record, block, HEADS: gl.constexpr):
-    if at.left > 0:
-        row = 16 * block
-        first, hv = gl.cast(record, gl.int64) * HEADS.padded_value_size + row, record % HEADS.HV
-        copy_chunk(ring.d_o.index(stage), scanned.d_o, at, hv, row, HEADS.value_size)
-        copy_chunk(ring.d_v.index(stage), scanned.d_v, at, hv, row, HEADS.value_size)
-        copy_dense(ring.errors.index(stage), scanned.errors + first * CHUNK)
-        copy_dense(ring.states.index(stage), scanned.states + first * HEADS.padded_key_size)
-        copy_dense(ring.d_states.index(stage), scanned.d_states + first * HEADS.padded_key_size)
+def _fetch(ring, stage, scanned, at, record, ROW: gl.constexpr, HEADS: gl.constexpr):
+    first, hv = gl.cast(record, gl.int64) * HEADS.padded_value_size, record % HEADS.HV
+    BK: gl.constexpr = HEADS.padded_key_size
+    copy_chunk(ring.d_o.index(stage), scanned.d_o, at, hv, ROW, HEADS.value_size)
+    copy_chunk(ring.d_v.index(stage), scanned.d_v, at, hv, ROW, HEADS.value_size)
+    copy_dense(ring.errors.index(stage), scanned.errors + first * CHUNK + ROW * CHUNK, at.left > 0)
+    copy_dense(ring.states.index(stage), scanned.states + first * BK + ROW * BK, at.left > 0)
+    copy_dense(ring.d_states.index(stage), scanned.d_states + first * BK + ROW * BK, at.left > 0)
     async_copy.commit_group()
 
 
@@ -84,12 +84,9 @@ def _through_values(ring, stage, scanned, head, next_at, next_record, HEADS: gl.
     dp = gl.full([CHUNK, CHUNK], 0, gl.float32, _WIDE)
     dq = gl.full([CHUNK, BK], 0, gl.float32, _WIDE)
     da, dk, dk_write, by_decay = dp, dq, dq, gl.full([16, BK], 0, gl.float32, ANY)
-    for block in tl.range(VP // 16, disable_licm=True):
+    for row in gl.static_range(0, VP, 16):
         async_copy.wait_group(_STAGES - 2)
         tl.debug_barrier()
-        ahead, BLOCKS = block + _STAGES - 1, VP // 16
-        at, record = choose_place(ahead < BLOCKS, head.at, next_at), gl.where(ahead < BLOCKS, head.record, next_record)
-        _fetch(ring, gl.where(stage == 0, _STAGES - 1, stage - 1), scanned, at, record, ahead % BLOCKS, HEADS)
         do, dv, errors = ring.d_o.index(stage).load(_LEFT), ring.d_v.index(stage).load(_LEFT), ring.errors.index(stage)
         z, s, ds = errors.load(_RIGHT), ring.states.index(stage), ring.d_states.index(stage)
         dp, da = mma_v2(do, z, dp), mma_v2(dv, z, da)
@@ -97,6 +94,11 @@ def _through_values(ring, stage, scanned, head, next_at, next_record, HEADS: gl.
         dq, dk = mma_v2(do, right, dq), mma_v2(dv, right, dk)
         dk_write = mma_v2(errors.permute((1, 0)).load(_LEFT), ds.load(_RIGHT), dk_write)
         by_decay += to_float32(s.load(ANY)) * to_float32(ds.load(ANY))
+        free = gl.where(stage == 0, _STAGES - 1, stage - 1)
+        if row + _AHEAD < VP:
+            _fetch(ring, free, scanned, head.at, head.record, row + _AHEAD, HEADS)
+        else:
+            _fetch(ring, free, scanned, next_at, next_record, row + _AHEAD - VP, HEADS)
         stage = gl.where(stage == _STAGES - 1, 0, stage + 1)
     return dp, da, dq, dk, dk_write, by_decay, stage
 
@@ -190,7 +192,7 @@ def gdn_gradients_sm80(
     item, stage = gl.program_id(0), 0
     at = place_of(Chunks, item, items, n_tokens, HEADS)
     for first in gl.static_range(_STAGES - 1):
-        _fetch(ring, first, scanned, at, item * GROUP, first, HEADS)
+        _fetch(ring, first, scanned, at, item * GROUP, 16 * first, HEADS)
     while tl.condition(at.left > 0, disable_licm=True):
         # These join the ring's next group, which has come before the products over the values end.
         copy_chunk(keys.q, Q, at, item % HEADS.H, 0, HEADS.key_size)
@@ -230,3 +232,4 @@ def gdn_gradients_sm80(
             store_beta_gradient(DBeta, at, head.hv, gl.arange(0, CHUNK, _ROWS), raw_beta, by_writing / fraction, ACT)
         _store_through_norms((DQ, DK), keys, (dq_sum, dk_sum), vectors, at, item % HEADS.H, HEADS, ACT)
         item, at = following, after
+    async_copy.wait_group(0)

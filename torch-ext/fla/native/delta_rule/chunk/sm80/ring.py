@@ -20,7 +20,7 @@ _DECAY = gl.constexpr(192)  # Its place among a stage's scales for GDN, after th
 
 
 class Sources(NamedTuple):
-    """A kernel's tensors. KDA has no q or k but those in `tiles`."""
+    """What a walk reads, and how. KDA has no q or k but those in `tiles`."""
 
     q: Any
     k: Any
@@ -29,6 +29,8 @@ class Sources(NamedTuple):
     inverses: Any
     scales: Any
     tiles: Any
+    reverse: Any  # The walk starts at the last chunk.
+    reads_queries: Any  # Unless a constant comes last, Triton 3.6 loses those of the strided tensors.
 
 
 class Ring(NamedTuple):
@@ -68,51 +70,56 @@ def new_ring(DTYPE: gl.constexpr, MAP_COLUMNS: gl.constexpr, QUERIES: gl.constex
 @gluon.jit
 def _copy_keys(buffer, X, sources, at, hv, record, WHICH: gl.constexpr, HEADS: gl.constexpr):
     if HEADS.per_channel:
-        copy_dense(buffer, sources.tiles + (gl.cast(record, gl.int64) * 3 + WHICH) * (CHUNK * HEADS.padded_key_size))
+        copy_dense(buffer, sources.tiles + (gl.cast(record, gl.int64) * 3 + WHICH) * (CHUNK * HEADS.padded_key_size), at.left > 0)
     else:
         copy_chunk(buffer, X, at, hv // (HEADS.HV // HEADS.H), 0, HEADS.key_size)
 
 
 @gluon.jit
-def _copy_triangle(triangle, stage, Triangles, record):
+def _copy_triangle(triangle, stage, Triangles, record, exists):
     start = records.triangle_start(Triangles, record)
-    copy_dense(triangle[0].index(stage), start)
-    copy_dense(triangle[1].index(stage), start + 128 * 16)
+    copy_dense(triangle[0].index(stage), start, exists)
+    copy_dense(triangle[1].index(stage), start + 128 * 16, exists)
 
 
 @gluon.jit
-def fetch(ring, sources, segment, step, REVERSE: gl.constexpr, QUERIES: gl.constexpr, HEADS: gl.constexpr):
-    """Starts filling a step's stage. Past the last step there is still a group, so that waits count the same."""
-    if step < segment.chunks:
-        at, record = chunk_at(segment, step, REVERSE, HEADS)
-        stage, hv, FIRST = step % 2, segment.hv, records.WRITE_KEYS if REVERSE else records.READ_KEYS
-        _copy_keys(ring.first.index(stage), sources.k, sources, at, hv, record, FIRST, HEADS)
-        if QUERIES:
-            _copy_keys(ring.second.index(stage), sources.q, sources, at, hv, record, records.READ_QUERIES, HEADS)
-            _copy_triangle(ring.mixer, stage, sources.mixers, record)
-        elif REVERSE:
-            copy_chunk(ring.second.index(stage), sources.v, at, hv, segment.row, HEADS.value_size)
-        for term in gl.static_range(len(ring.inverse)):
-            _copy_triangle(ring.inverse[term], stage, sources.inverses, len(ring.inverse) * record + term)
-        entry = gl.arange(0, ring.scales.shape[1], gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-        if not HEADS.per_channel:
-            entry = gl.where(entry < _DECAY, HEADS.decay_size + entry, 0)
-        cp_async(ring.scales.index(stage), records.decay_of(sources.scales, record, HEADS) + entry)
+def fetch(ring, sources, segment, step, HEADS: gl.constexpr):
+    """Starts filling a step's stage. Past the last step it gets zeros: a branch would keep the addresses from being
+    found while the products run."""
+    at, record = chunk_at(segment, step, sources.reverse, HEADS)
+    stage, hv = step & 1, segment.hv
+    FIRST: gl.constexpr = records.WRITE_KEYS if sources.reverse else records.READ_KEYS
+    _copy_keys(ring.first.index(stage), sources.k, sources, at, hv, record, FIRST, HEADS)
+    if sources.reads_queries:
+        _copy_keys(ring.second.index(stage), sources.q, sources, at, hv, record, records.READ_QUERIES, HEADS)
+        _copy_triangle(ring.mixer, stage, sources.mixers, record, at.left > 0)
+    elif sources.reverse:
+        copy_chunk(ring.second.index(stage), sources.v, at, hv, segment.row, HEADS.value_size)
+    for term in gl.static_range(len(ring.inverse)):
+        _copy_triangle(ring.inverse[term], stage, sources.inverses, len(ring.inverse) * record + term, at.left > 0)
+    entry = gl.arange(0, ring.scales.shape[1], gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    if not HEADS.per_channel:
+        entry = gl.where(entry < _DECAY, HEADS.decay_size + entry, 0)
+    cp_async(ring.scales.index(stage), records.decay_of(sources.scales, record, HEADS) + entry, (entry >= 0) & (at.left > 0))
     async_copy.commit_group()
 
 
 @gluon.jit
-def begin_step(ring, sources, segment, step, REVERSE: gl.constexpr, QUERIES: gl.constexpr, HEADS: gl.constexpr):
-    """Waits for this step's stage, which it returns, and starts filling the other."""
-    async_copy.wait_group(0)
-    tl.debug_barrier()
+def turn_to(step, ring, sources, segment, HEADS: gl.constexpr):
+    """Waits for that step's stage, and starts filling the other."""
+    wait_for_all()
     if HEADS.per_channel:
-        at, record = chunk_at(segment, step, REVERSE, HEADS)
-        LAST: gl.constexpr = records.READ_KEYS if REVERSE else records.WRITE_KEYS
+        at, record = chunk_at(segment, step, sources.reverse, HEADS)
+        LAST: gl.constexpr = records.READ_KEYS if sources.reverse else records.WRITE_KEYS
         _copy_keys(ring.last.index(0), None, sources, at, segment.hv, record, LAST, HEADS)
         async_copy.commit_group()
-    fetch(ring, sources, segment, step + 1, REVERSE, QUERIES, HEADS)
-    return step % 2
+    fetch(ring, sources, segment, step + 1, HEADS)
+
+
+@gluon.jit
+def wait_for_all():
+    async_copy.wait_group(0)
+    tl.debug_barrier()
 
 
 @gluon.jit

@@ -64,9 +64,9 @@ def scan_sm80(
         p_start, m_start = _state(source, gl.where(is_split, index, own), row, BV, V_FIRST, HEADS)
         s = gl.load(p_start, m_start, 0.0)
     if REVERSE:
-        s = walk_backward(s, segment, Sources(Q, K, V, Mixers, Inverses, Scales, Tiles), O, States, HEADS)
+        s = walk_backward(s, segment, Sources(Q, K, V, Mixers, Inverses, Scales, Tiles, True, True), O, States, HEADS)
     else:
-        s = walk_forward(s, segment, Sources(Q, K, V, Mixers, Inverses, Scales, Tiles), O, States, Errors, HEADS)
+        s = walk_forward(s, segment, Sources(Q, K, V, Mixers, Inverses, Scales, Tiles, False, O is not None), O, States, Errors, HEADS)
     if (place == 0 if REVERSE else at.left <= span * CHUNK) & (has_end != 0):
         p_end, m_end = _state(End, own, row, BV, V_FIRST, HEADS)
         gl.store(p_end, s, m_end)
@@ -104,14 +104,14 @@ def summarise_sm80(
     o_row, o_key = _rows_and_columns(BV, BK)
     if Maps is None:
         d = gl.full([BV, BK], 0, gl.float32, accumulator(BV // 16))
-        d = walk_backward(d, segment, Sources(Q, K, V, Mixers, Inverses, Scales, Tiles), None, None, HEADS)
+        d = walk_backward(d, segment, Sources(Q, K, V, Mixers, Inverses, Scales, Tiles, True, True), None, None, HEADS)
         gl.store(
             summary_entries(Offsets, index, segment.row + adjacent(o_row), o_key, HEADS.padded_value_size, HEADS), d
         )
     else:
         o_row += block // ACROSS * BV
         m, c = walk_map(
-            (o_row == o_key).to(gl.float32), segment, Sources(Q, K, V, Mixers, Inverses, Scales, Tiles), HEADS
+            (o_row == o_key).to(gl.float32), segment, Sources(Q, K, V, Mixers, Inverses, Scales, Tiles, True, False), HEADS
         )
         o_value = segment.row + _rows_and_columns(BV, BV)[1]
         gl.store(summary_entries(Offsets, index, o_value, o_row, HEADS.padded_value_size, HEADS), c)

@@ -9,8 +9,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ....device.mma_sync import accumulator, transposed
-from ....device.operands import doublings
-from ..common.places import CHUNK, adjacent
+from ....device.operands import doublings, prefetch
+from ..common.places import CHUNK, adjacent, chunk_at
 from ..common.tokens import first_row
 
 
@@ -38,9 +38,14 @@ def _chunk(X, at, segment, BV: gl.constexpr, HEADS: gl.constexpr):
 
 
 @gluon.jit
-def request_values(X, at, segment, BV: gl.constexpr, HEADS: gl.constexpr):
-    """Nothing waits for them before `arrange_values`."""
-    p_chunk, m_chunk = _chunk(X, at, segment, BV, HEADS)
+def request_values(sources, segment, step, BV: gl.constexpr, HEADS: gl.constexpr):
+    """A step's, for `arrange_values`. No registers are free to hold them long, so later ones are sent for from L2."""
+    later = chunk_at(segment, gl.maximum(gl.minimum(step + 2, segment.chunks - 1), 0), sources.reverse, HEADS)[0]
+    line = gl.arange(0, 2 * BV, gl.BlockedLayout([1], [32], [BV // 16], [0]))
+    token = gl.maximum(gl.minimum(line % CHUNK, later.left - 1), 0)
+    value = gl.minimum(segment.row + line // CHUNK * 32, HEADS.value_size - 1)
+    prefetch(first_row(sources.v, later, segment.hv) + (token * sources.v.token_stride + value))
+    p_chunk, m_chunk = _chunk(sources.v, chunk_at(segment, step, sources.reverse, HEADS)[0], segment, BV, HEADS)
     return gl.load(p_chunk, m_chunk, 0.0)
 
 

@@ -12,7 +12,7 @@ from ....device.mma_sync import accumulator, multiply
 from ....device.operands import joined, quarters, rounded, to_float32
 from ..common import records
 from ..common.places import chunk_at
-from .ring import begin_step, by_token, decayed, fetch, last_keys, new_ring, tile_of
+from .ring import by_token, decayed, fetch, last_keys, new_ring, tile_of, turn_to, wait_for_all
 from .values import arrange_values, request_values, store_rows, store_values
 
 
@@ -45,22 +45,21 @@ def walk_forward(s, segment, sources, O, States, Errors, HEADS: gl.constexpr):
     REPLAY: gl.constexpr = O is None
     SHRINK: gl.constexpr = 4.0 if gl.float16 == DTYPE and not REPLAY else 1.0
     ring = new_ring(DTYPE, 0, not REPLAY, (1 if REPLAY else 0) if HEADS.per_channel else 2, HEADS)
-    fetch(ring, sources, segment, gl.to_tensor(0), False, not REPLAY, HEADS)
-    v = request_values(sources.v, segment.start, segment, BV, HEADS)
+    fetch(ring, sources, segment, gl.to_tensor(0), HEADS)
+    v = request_values(sources, segment, 0, BV, HEADS)
+    turn_to(gl.to_tensor(0), ring, sources, segment, HEADS)
     s *= 1 / SHRINK
     for step in tl.range(segment.chunks, disable_licm=True):
         at, record = chunk_at(segment, step, False, HEADS)
-        s_low = rounded(s, DTYPE)
-        stage = begin_step(ring, sources, segment, step, False, not REPLAY, HEADS)
+        stage, s_low = step & 1, rounded(s, DTYPE)
         x = multiply(s_low, ring.first.index(stage).permute((1, 0)))
+        if not HEADS.per_channel:
+            x *= by_token(ring, stage, records.K_SCALE, x)
+        x = rounded(to_float32(arrange_values(v)) * (1 / SHRINK) - x, DTYPE)
         if REPLAY:
             store_rows(States, record * HEADS.padded_value_size + segment.row, s_low)
         else:
             o = multiply(s_low, ring.second.index(stage).permute((1, 0)))
-        if not HEADS.per_channel:
-            x *= by_token(ring, stage, records.K_SCALE, x)
-        x = rounded(to_float32(arrange_values(v)) * (1 / SHRINK) - x, DTYPE)
-        v = request_values(sources.v, chunk_at(segment, step + 1, False, HEADS)[0], segment, BV, HEADS)
         if REPLAY or not HEADS.per_channel:
             z = _times_triangles(x, ring.inverse, stage, None, False)
         if REPLAY:
@@ -74,6 +73,9 @@ def walk_forward(s, segment, sources, O, States, Errors, HEADS: gl.constexpr):
             x = rounded(z * by_token(ring, stage, records.TAIL_SCALE, z), DTYPE)
         s = decayed(s, ring, stage, HEADS)
         s = multiply(x, last_keys(ring, stage, HEADS), s)
+        v = request_values(sources, segment, step + 1, BV, HEADS)
+        turn_to(step + 1, ring, sources, segment, HEADS)
+    wait_for_all()
     return s * SHRINK
 
 
@@ -82,17 +84,16 @@ def walk_backward(ds, segment, sources, DV, States, HEADS: gl.constexpr):
     BV: gl.constexpr = ds.shape[0]
     DTYPE: gl.constexpr = sources.mixers.dtype.element_ty
     ring = new_ring(DTYPE, 0, True, 0 if HEADS.per_channel else 2, HEADS)
-    fetch(ring, sources, segment, gl.to_tensor(0), True, True, HEADS)
-    loaded = request_values(sources.v, chunk_at(segment, 0, True, HEADS)[0], segment, BV, HEADS)
+    fetch(ring, sources, segment, gl.to_tensor(0), HEADS)
+    loaded = request_values(sources, segment, 0, BV, HEADS)
+    turn_to(gl.to_tensor(0), ring, sources, segment, HEADS)
     for step in tl.range(segment.chunks, disable_licm=True):
         at, record = chunk_at(segment, step, True, HEADS)
-        ds_low = rounded(ds, DTYPE)
-        stage = begin_step(ring, sources, segment, step, True, True, HEADS)
+        stage, ds_low = step & 1, rounded(ds, DTYPE)
         dv = multiply(ds_low, ring.first.index(stage).permute((1, 0)))
         if States is not None:
             store_rows(States, record * HEADS.padded_value_size + segment.row, ds_low)
         do = arrange_values(loaded)
-        loaded = request_values(sources.v, chunk_at(segment, step + 1, True, HEADS)[0], segment, BV, HEADS)
         read = do
         if not HEADS.per_channel:
             dz = rounded(dv * by_token(ring, stage, records.TAIL_SCALE, dv), DTYPE)
@@ -106,6 +107,9 @@ def walk_backward(ds, segment, sources, DV, States, HEADS: gl.constexpr):
             dv *= by_token(ring, stage, records.K_SCALE, dv)
         written = rounded(dv * -1.0, DTYPE)
         ds = multiply(written, last_keys(ring, stage, HEADS), ds)
+        loaded = request_values(sources, segment, step + 1, BV, HEADS)
+        turn_to(step + 1, ring, sources, segment, HEADS)
+    wait_for_all()
     return ds
 
 
@@ -114,11 +118,11 @@ def walk_map(m, segment, sources, HEADS: gl.constexpr):
     BV: gl.constexpr = m.shape[0]
     DTYPE: gl.constexpr = sources.mixers.dtype.element_ty
     ring = new_ring(DTYPE, BV, False, 0 if HEADS.per_channel else 2, HEADS)
-    fetch(ring, sources, segment, gl.to_tensor(0), True, False, HEADS)
+    fetch(ring, sources, segment, gl.to_tensor(0), HEADS)
+    turn_to(gl.to_tensor(0), ring, sources, segment, HEADS)
     c = gl.full([BV, BV], 0, gl.float32, accumulator(BV // 16))
     for step in tl.range(segment.chunks, disable_licm=True):
-        m_low = rounded(m, DTYPE)
-        stage = begin_step(ring, sources, segment, step, True, False, HEADS)
+        stage, m_low = step & 1, rounded(m, DTYPE)
         u = multiply(m_low, ring.first.index(stage).permute((1, 0)))
         if not HEADS.per_channel:
             written = rounded(u * by_token(ring, stage, records.TAIL_SCALE, u), DTYPE)
@@ -132,4 +136,6 @@ def walk_map(m, segment, sources, HEADS: gl.constexpr):
         if not HEADS.per_channel:  # C and M must have the same U, as in the portable walk.
             m = multiply(rounded(reading - to_float32(high), DTYPE), k, m)
         m = multiply(high, k, m)
+        turn_to(step + 1, ring, sources, segment, HEADS)
+    wait_for_all()
     return m, c

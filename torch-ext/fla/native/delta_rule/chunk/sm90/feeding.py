@@ -22,7 +22,7 @@ from ....device.hopper import fence_and_sync, named_barrier
 from ....device.operands import MATRIX, VECTOR, cp_async, to_16_bits, to_float32
 from ..common import records
 from ..common.places import CHUNK, chunk_at
-from ..gluon.square import whole_rows
+from ..common.steps import halves
 from .copies import HEAD, allocate, load_chunk, matrix, new_barriers, store_chunk, store_rows
 
 _DECAY = gl.constexpr(192)  # its place among a stage's scales, after the workspace's first three vectors
@@ -51,7 +51,7 @@ def _triangles(STAGES: gl.constexpr):
 
 @gluon.jit
 def _copy_triangle(tile, Triangles, record, exists):
-    LAYOUT: gl.constexpr = whole_rows(gl.num_warps())
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [16, 2], [4, 1], [1, 0])  # A warp copies one tile at a time.
     row, column = gl.arange(0, CHUNK, gl.SliceLayout(1, LAYOUT)), gl.arange(0, CHUNK, gl.SliceLayout(0, LAYOUT))
     p_triangle, m_triangle = records.triangle_entries(Triangles, record, row[:, None], column[None, :])
     cp_async(tile, p_triangle, m_triangle & exists, cache_modifier=".cg")
@@ -124,12 +124,14 @@ def mantissa(x):
 def _divide_values(ring, segment, step):
     """Each token's by the mantissa of its K_SCALE, for `_walk_map`."""
     if step < segment.chunks:
-        LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [2, 16], [4, 1], [1, 0])
+        LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [4, 1], [0, 1])  # A thread keeps to one token.
         stage = wait_for_tiles(ring, step)
-        for first in gl.static_range(0, CHUNK, 16):
-            k_scale = ring.scales.index(stage).slice(64 * records.K_SCALE + first, 16).load(gl.SliceLayout(1, LAYOUT))
-            rows = matrix(ring.v.index(stage)).slice(first, 16)
-            rows.store(to_16_bits(to_float32(rows.load(LAYOUT)) * (1 / mantissa(k_scale))[:, None]))
+        for first in gl.static_range(0, CHUNK, 32):
+            k_scale = ring.scales.index(stage).slice(64 * records.K_SCALE + first, 32).load(gl.SliceLayout(1, LAYOUT))
+            high, low = halves(1 / mantissa(k_scale))  # In two terms, so that the products can stay in bfloat16.
+            rows = matrix(ring.v.index(stage)).slice(first, 32)
+            v = rows.load(LAYOUT)
+            rows.store(gl.fma(v, high[:, None], v * low[:, None]))
         fence_and_sync()
 
 
