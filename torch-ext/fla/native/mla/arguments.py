@@ -58,4 +58,5 @@ class Static(NamedTuple):
     rows: int
     keys: int
     stages: int
+    rereads_query: bool  # for each tile, a block of channels at a time, where the registers cannot hold it
     overlap: bool  # NVIDIA from Hopper on: see `device/dependent_launch.py`

@@ -42,7 +42,7 @@ def _compiled_for(
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The constexprs and options of the decode kernel, and those of the merge, which depends on less."""
     sizes = group, latent, rope, width(latent), width(rope), page_size
-    static = Static(*sizes, causal, tiling.rows, tiling.keys, tiling.stages, overlap)
+    static = Static(*sizes, causal, tiling.rows, tiling.keys, tiling.stages, tiling.rereads_query, overlap)
     options = {"launch_pdl": True} if overlap else {}
     merge = {
         "STATIC": static._replace(rope=0, rope_width=0, page_size=0, causal=False, keys=0, stages=0),

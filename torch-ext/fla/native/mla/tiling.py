@@ -17,6 +17,7 @@ class Tiling(NamedTuple):
     warps: int
     stages: int
     per_sm: int = 1  # programs that run on one SM at once
+    rereads_query: bool = False
 
 
 def width(size: int) -> int:
@@ -35,7 +36,7 @@ def triton_shared_bytes(work: Attention, tiling: Tiling, hardware: Hardware) -> 
     """
     channels = width(work.latent.shape[3]) + width(work.rope.shape[3])
     size = max(2, work.q.itemsize)
-    tiles = (tiling.stages - 1 if work.cache_is_aligned else 2) * tiling.keys * channels * size
+    tiles = (max(1, tiling.stages - 1) if work.cache_is_aligned else 2) * tiling.keys * channels * size
     query = tiling.rows * channels * size
     return (max(tiles, query) if hardware.kind == "rocm" else tiles + query) + tiling.rows * tiling.keys * 4 + 2048
 
@@ -43,12 +44,16 @@ def triton_shared_bytes(work: Attention, tiling: Tiling, hardware: Hardware) -> 
 def triton_tiling(work: Attention, hardware: Hardware) -> Tiling:
     """The largest that fits in shared memory, or else the smallest."""
     narrow = work.latent.shape[3] <= 512 and work.q.itemsize < 4
+    if hardware.is_rdna:
+        return Tiling(SMALLEST_TILE, SMALLEST_TILE, 8, 1, rereads_query=True)
     if hardware.kind == "rocm":
         choices = [Tiling(16, 32, 4, 2)] if narrow else []
     elif hardware.kind == "interpreter":
         choices = [Tiling(_rows(work, 32), 64, 4, 3)]
     elif hardware.arch == "sm90" and narrow and work.latent.itemsize == 1 and _rows(work, 32) == 16:
         choices = [Tiling(16, 32, 4, 3, per_sm=2)]
+    elif 100 <= hardware.capability < 120 and narrow:  # Its code spills with more keys.
+        choices = [Tiling(_rows(work, 32), 32, 8, 5), Tiling(16, 32, 8, 3)]
     else:
         choices = [Tiling(_rows(work, 32), 64, 8, 3), Tiling(16, 32, 8, 3)] if narrow else [Tiling(16, 16, 8, 3)]
     for tiling in choices:

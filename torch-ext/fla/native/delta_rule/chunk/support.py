@@ -11,6 +11,8 @@ def unsupported(call: DeltaCall) -> str | None:
     x, options, card = call.inputs, call.options, call.hardware
     if reason := hardware.triton_unsupported(card, x.q.dtype):
         return reason
+    if card.is_rdna and options.backend == "auto":
+        return f"needs backend='triton' on {card.arch}, whose registers are too few for these kernels to be fast"
     if options.return_intermediate_states and options.chunk_size != 64:
         return f"returns intermediate states only for chunk_size 64, got {options.chunk_size}"
     if x.q.dtype == torch.float32 and 100 <= card.capability < 120:

@@ -23,6 +23,19 @@ def _load_keys(part, piece, key, page, o_channel, SIZE: tl.constexpr, STATIC: tl
 
 
 @triton.jit
+def _add_scores_by_block(scores, buffers, piece, key, page, factor, DTYPE: tl.constexpr, STATIC: tl.constexpr):
+    """Those of the latent part. `factor` is that of `fit_query`, a power of two."""
+    BLOCK: tl.constexpr = min(64, STATIC.latent_width)
+    for first in tl.range(0, STATIC.latent_width, BLOCK, disable_licm=True):
+        o_channel = first + tl.arange(0, BLOCK)
+        q = schedule.load_query(buffers, piece, tl.arange(0, STATIC.rows), o_channel, 0, STATIC.latent, STATIC)
+        p_keys = schedule.cache_pointers(buffers.latent, piece, key, page, o_channel, STATIC)
+        keys = fp8.upcast(tl.load(p_keys, (o_channel < STATIC.latent)[None, :], 0.0), DTYPE)
+        scores = tl.dot((fp8.upcast(q, tl.float32) / factor).to(DTYPE), keys.T, scores, input_precision="ieee")
+    return scores
+
+
+@triton.jit
 def _attend(buffers, piece, ARCH: tl.constexpr, STATIC: tl.constexpr):
     ROWS: tl.constexpr = STATIC.rows
     KEYS: tl.constexpr = STATIC.keys
@@ -50,7 +63,10 @@ def _attend(buffers, piece, ARCH: tl.constexpr, STATIC: tl.constexpr):
         if STATIC.rope:
             rope = fp8.upcast(_load_keys(buffers.rope, piece, key, page, o_rope, STATIC.rope, STATIC), DTYPE)
             scores = tl.dot(q_rope, rope.T, input_precision="ieee")
-        scores = tl.dot(q_latent, latent.T, scores, input_precision="ieee")
+        if STATIC.rereads_query:
+            scores = _add_scores_by_block(scores, buffers, piece, key, page, factor, DTYPE, STATIC)
+        else:
+            scores = tl.dot(q_latent, latent.T, scores, input_precision="ieee")
         weights, shrink, peak = schedule.softmax_step(schedule.masked(scores * scale, key, limit), peak)
         mass = mass * shrink[:, None] + weights  # summed across warps only at the end
         acc = tl.dot(schedule.round_weights(weights, DTYPE), latent, acc * shrink[:, None], input_precision="ieee")
