@@ -27,10 +27,10 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if config.getoption("--run-as"):
-        if cards.this_card().arch != "sm90":
-            raise pytest.UsageError("--run-as needs a Hopper card")
+    try:
         cards.run_as(config.getoption("--run-as"))
+    except ValueError as error:
+        raise pytest.UsageError(str(error)) from None
 
 
 def pytest_runtest_setup(item):

@@ -16,7 +16,7 @@ from fla_bundle.native.runtime.checks import Checks
 from support import mla
 from support.cards import this_card
 from support.delta_rule import CHUNK, DEVICE, DTYPE, FUSED, GPU, RECURRENT, UPDATE, both_kinds, make, on, results
-from support.kernel_sets import EVERY_SET, kernel_set
+from support.kernel_sets import EVERY_SET, gluon_set_of, kernel_set
 from support.layer_ops import convolution, relative_error, sample, with_gradients
 
 BAD_BOUNDS = [[0, 200, 100, 300], [0, 300, 0, 300], [-5, 60, 100, 300], [0, 60, 100, 301], [0, 2**31 - 1, -(2**31), 9]]
@@ -131,9 +131,15 @@ def test_the_convolution_gives_nan_with_bad_bounds(backend, bounds):
 
 @pytest.fixture(params=["torch", "triton", pytest.param("gluon", marks=pytest.mark.gpu)])
 def attend(request):
-    if request.param == "gluon" and this_card().arch != "sm90":
-        pytest.skip("needs sm90")
-    return lambda inputs: fla.mla_decode_fwd(**inputs, return_lse=True, backend=request.param)
+    if request.param == "gluon" and gluon_set_of(this_card()) not in ("sm80", "sm90"):
+        pytest.skip("needs one of NVIDIA's Gluon sets")
+
+    def run(inputs):
+        if request.param == "gluon" and this_card().has_mma_sync and inputs["kv_buffer"].itemsize == 1:
+            pytest.skip("that kernel takes no FP8")
+        return fla.mla_decode_fwd(**inputs, return_lse=True, backend=request.param)
+
+    return run
 
 
 def latent_inputs(lengths, fp8=False, **case):

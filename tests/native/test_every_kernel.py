@@ -5,8 +5,7 @@ import re
 import pytest
 import torch
 from support.bundle import PACKAGE
-from support.cards import this_card
-from support.every_kernel import SCENARIOS
+from support.every_kernel import SCENARIOS, scenario_for_this_card
 from support.kernel_sets import launches
 from support.reference import relative_error
 
@@ -24,9 +23,7 @@ def test_no_kernel_is_left_out():
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_a_scenario_agrees_with_the_torch_route_and_its_replays_repeat_its_bits(name):
-    run, backend, kernels = SCENARIOS[name]
-    if backend == "gluon" and this_card().arch != "sm90":
-        pytest.skip("needs sm90")
+    run, backend, kernels, _ = scenario_for_this_card(name)
     with launches() as ran:
         first = run(backend)
     assert set(kernels.split()) <= set(ran)

@@ -13,14 +13,15 @@ import pytest
 import torch
 
 if __name__ == "__main__":
+    from support import cards
     from support.bundle import import_source_tree
 
     import_source_tree()
+    cards.run_as(None)
 
 from support.bundle import ROOT
-from support.cards import this_card
-from support.every_kernel import SCENARIOS
-from support.kernel_sets import launches
+from support.every_kernel import SCENARIOS, scenario_for_this_card
+from support.kernel_sets import is_gluon, launches
 
 
 def findings(report):
@@ -34,7 +35,7 @@ def findings(report):
     specialised = "gdn_fused_sm90|scan_sm90|summarise_sm90|attend_sm90_wide"
     reads = re.findall(rf"Race reported between Read access at (?:{specialised})\+(0x[0-9a-f]+)", report)
     warned = re.findall(r"Warning: Race reported between \w+ access at (\w+)", report)
-    return count - sum(int(offset, 16) < 0x800 for offset in reads) - sum("sm90" not in name for name in warned)
+    return count - sum(int(offset, 16) < 0x800 for offset in reads) - sum(not is_gluon(name) for name in warned)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +60,7 @@ def test_only_tritons_own_code_is_passed_over(severity, access, place, count):
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_the_sanitizer_finds_nothing(scenario, tool):
-    kernels = SCENARIOS[scenario].kernels.split()
+    kernels = scenario_for_this_card(scenario).kernels.split()
     assert "every kernel was launched" in sanitized(tool, kernels, __file__, scenario)
 
 
@@ -74,8 +75,8 @@ def test_no_bad_index_leads_outside_a_tensor(tests):
 
 def sanitized(tool, kernels, *arguments):
     """The output of Python with these arguments, in which the tool has found nothing."""
-    if not shutil.which("compute-sanitizer") or this_card().arch != "sm90":
-        pytest.skip("needs compute-sanitizer and sm90")
+    if not shutil.which("compute-sanitizer"):
+        pytest.skip("needs compute-sanitizer")
     command = ["compute-sanitizer", "--tool", tool, "--print-limit", "0" if tool == "racecheck" else "8"]
     command += [argument for name in kernels for argument in ("--kernel-name", f"kne={name}")]
     # Without the allocator's cache, each tensor has bounds of its own.
@@ -88,7 +89,7 @@ def sanitized(tool, kernels, *arguments):
 
 
 if __name__ == "__main__":
-    run, backend, kernels = SCENARIOS[sys.argv[1]]
+    run, backend, kernels, _ = SCENARIOS[sys.argv[1]]
     with launches() as ran:
         run(backend)
     torch.cuda.synchronize()

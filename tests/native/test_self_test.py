@@ -5,6 +5,7 @@ import pytest
 import torch
 from fla_bundle.native import self_test
 from support.cards import this_card
+from support.kernel_sets import gluon_set_of
 from support.models import without_interpreter
 
 
@@ -20,13 +21,8 @@ def test_it_reports_every_op_with_its_route(capsys):
         report = fla.self_test()
     ops = {name for name in fla.__all__ if "_" in name.strip("_")} - {"build_cp_context", "patch_fla", "self_test"}
     assert report.passed and {outcome.op.split()[0] for outcome in report.outcomes} == ops
-    routes = (
-        {"torch"}
-        if not torch.cuda.is_available()
-        else {"triton", "gluon"}
-        if this_card().arch == "sm90"
-        else {"triton"}
-    )
+    has_gluon = gluon_set_of(this_card()) in ("sm80", "sm90")
+    routes = {"triton", *["gluon"] * has_gluon} if torch.cuda.is_available() else {"torch"}
     assert {outcome.route for outcome in report.outcomes} == routes
     printed = capsys.readouterr().out
     assert f"torch {torch.__version__}" in printed and all(str(outcome) in printed for outcome in report.outcomes)

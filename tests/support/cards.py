@@ -40,7 +40,13 @@ def without_replays():
 
 
 def run_as(arch):
-    """From now on Triton generates that card's code and assembles it for this one, whose number of SMs stays."""
+    """From now on Triton generates that card's code and assembles it for this one, whose number of SMs stays.
+
+    With None, a process does as its parent."""
+    if not (arch := arch or os.environ.get("TRITON_OVERRIDE_ARCH")):
+        return
+    if this_card().arch != "sm90":
+        raise ValueError("--run-as needs a Hopper card")
     hardware, _ = _runtime()
     os.environ["TRITON_OVERRIDE_ARCH"], describe = arch, hardware.describe
 

@@ -4,10 +4,13 @@ import functools
 from typing import NamedTuple
 
 import fla_bundle as fla
+import pytest
 import torch
 
 from support import mla
+from support.cards import this_card
 from support.delta_rule import BARE, CHUNK, DEVICE, DTYPE, FUSED, RECURRENT, UPDATE, make, on, results
+from support.kernel_sets import gluon_set_of
 
 RAGGED, LONG = [65, 0, 7, 300], [2050, 0, 1, 70]
 LATENT_CASES = [
@@ -21,6 +24,7 @@ class Scenario(NamedTuple):
     run: object
     backend: str
     kernels: str
+    gluon_set: str | None = None  # The one that the card must run.
 
 
 def training(kind, lengths, backend, **options):
@@ -62,37 +66,43 @@ def layers(backend):
         return [*found, fla.causal_conv1d_update(leaf(3, 200, 2), state, weight, None, "silu", backend=backend), state]
 
 
-def _training(backend, kernels, kind, lengths, **options):
-    packing = " fill_tables clear_padding" * isinstance(lengths, list)
-    return Scenario(functools.partial(training, kind, lengths, **options), backend, kernels + packing)
+def _training(gluon_set, kernels, kind, lengths, **options):
+    kernels += " fill_tables clear_padding" * isinstance(lengths, list)
+    run = functools.partial(training, kind, lengths, **options)
+    return Scenario(run, "gluon" if gluon_set else "triton", kernels, gluon_set)
+
+
+def _attending(gluon_set, kernels, cache_dtype=DTYPE):
+    run = functools.partial(attending, cache_dtype)
+    return Scenario(run, "gluon" if gluon_set else "triton", f"{kernels} combine", gluon_set)
 
 
 _KDA, _WARP = "fill_levels prepare_kda scan gradients", "prepare_gdn_in_a_warp"
+_HOPPER_GDN, _MMA_SYNC_GDN = "scan_sm90 gdn_gradients_sm90", f"{_WARP} scan_sm80 gdn_gradients_sm80"
+_MMA_SYNC_KDA = "prepare_kda_gluon scan_sm80 fill_levels gradients"
 SCENARIOS = {
-    "gdn split": _training("triton", f"{_WARP} summarise chain scan gradients", "gdn", LONG, **FUSED),
-    "gdn bare": _training("triton", "prepare_gdn scan gradients", "gdn", 70, **BARE),
+    "gdn split": _training(None, f"{_WARP} summarise chain scan gradients", "gdn", LONG, **FUSED),
+    "gdn bare": _training(None, f"{_WARP} prepare_gdn scan gradients", "gdn", 70, **BARE),
     "gdn float16": _training(
-        "triton", f"normalise measure choose_factors multiply {_WARP} scan gradients", "gdn", 70, dtype=torch.float16
+        None, f"normalise measure choose_factors multiply {_WARP} scan gradients", "gdn", 70, dtype=torch.float16
     ),
-    "kda split": _training("triton", f"{_KDA} summarise chain", "kda", LONG, **FUSED),
-    "kda bare": _training("triton", _KDA, "kda", 70, **BARE),
-    "hopper fused": _training(
-        "gluon", "gdn_fused_sm90 scan_sm90 gdn_gradients_sm90", "gdn", RAGGED, heads=(12, 24), **FUSED
-    ),
-    "hopper split": _training(
-        "gluon", f"{_WARP} summarise_sm90 chain scan_sm90 gdn_gradients_sm90", "gdn", LONG, **FUSED
-    ),
-    "hopper narrow": _training(
-        "gluon", f"{_WARP} scan_sm90 gdn_gradients_sm90", "gdn", 300, heads=(12, 24), sizes=(96, 72)
-    ),
+    "kda split": _training(None, f"{_KDA} summarise chain", "kda", LONG, **FUSED),
+    "kda bare": _training(None, _KDA, "kda", 70, **BARE),
+    "hopper fused": _training("sm90", f"gdn_fused_sm90 {_HOPPER_GDN}", "gdn", RAGGED, heads=(12, 24), **FUSED),
+    "hopper split": _training("sm90", f"{_WARP} summarise_sm90 chain {_HOPPER_GDN}", "gdn", LONG, **FUSED),
+    "hopper narrow": _training("sm90", f"{_WARP} {_HOPPER_GDN}", "gdn", 300, heads=(12, 24), sizes=(96, 72)),
     "hopper kda": _training(
-        "gluon", "prepare_kda_sm90 scan kda_gradients_sm90", "kda", RAGGED, heads=(16, 16), **FUSED
+        "sm90", "prepare_kda_gluon scan kda_gradients_sm90", "kda", RAGGED, heads=(16, 16), **FUSED
     ),
+    "mma.sync split": _training("sm80", f"{_MMA_SYNC_GDN} summarise_sm80 chain", "gdn", LONG, **FUSED),
+    "mma.sync narrow": _training("sm80", f"{_MMA_SYNC_GDN} prepare_gdn", "gdn", 300, sizes=(96, 72), **BARE),
+    "mma.sync kda": _training("sm80", f"{_MMA_SYNC_KDA} summarise_sm80 chain", "kda", LONG, **FUSED),
     "decoding": Scenario(decoding, "triton", "decode_kernel"),
-    "mla": Scenario(functools.partial(attending, DTYPE), "triton", "attend combine"),
-    "mla fp8": Scenario(functools.partial(attending, torch.float8_e4m3fn), "triton", "attend combine"),
-    "hopper mla": Scenario(functools.partial(attending, DTYPE), "gluon", "attend_sm90 attend_sm90_wide combine"),
-    "hopper mla fp8": Scenario(functools.partial(attending, torch.float8_e4m3fn), "gluon", "attend_sm90 combine"),
+    "mla": _attending(None, "attend"),
+    "mla fp8": _attending(None, "attend", torch.float8_e4m3fn),
+    "hopper mla": _attending("sm90", "attend_sm90 attend_sm90_wide"),
+    "hopper mla fp8": _attending("sm90", "attend_sm90", torch.float8_e4m3fn),
+    "mma.sync mla": _attending("sm80", "attend_sm80"),
     "layers": Scenario(
         layers,
         "triton",
@@ -100,3 +110,10 @@ SCENARIOS = {
         "norm_forward_kernel norm_backward_kernel",
     ),
 }
+
+
+def scenario_for_this_card(name):
+    scenario = SCENARIOS[name]
+    if scenario.gluon_set not in (None, gluon_set_of(this_card())):
+        pytest.skip(f"needs a card that runs the set {scenario.gluon_set}")
+    return scenario

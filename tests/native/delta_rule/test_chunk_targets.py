@@ -8,25 +8,28 @@ from support.targets import NEWEST_TRITON, TARGETS, compile_elsewhere, hardware_
 
 pytestmark = pytest.mark.targets
 
-MATRIX_INSTRUCTION = {
-    "sm80": "mma.sync",
-    "sm89": "mma.sync",
-    "sm90": "wgmma.mma_async",
-    "sm100": "tcgen05.mma",
-    "sm120": "mma.sync",
-    "gfx942": "v_mfma",
-    "gfx950": "v_mfma",
+MATRIX_INSTRUCTION = {"sm8": "mma.sync", "sm90": "wgmma.mma_async", "sm100": "tcgen05.mma", "sm12": "mma.sync"}
+MATRIX_INSTRUCTION |= {"gfx9": "v_mfma", "gfx1": "v_wmma"}
+# The bytes that each thread of a kernel may spill. A kernel that is not named may spill none.
+_WARP = {"prepare_gdn_in_a_warp": 192}
+_MMA_SYNC = {"prepare_kda_gluon": 256, "scan_sm80": 160, "summarise_sm80": 160, "gdn_gradients_sm80": 192}
+MOST_SPILLED = {
+    **{arch: _WARP | _MMA_SYNC | {"gradients": 640} for arch in ("sm80", "sm86", "sm120")},
+    "sm90": {**_WARP, "prepare_kda": 256, "gradients": 1536},
+    "sm100": _WARP,
+    "gfx942": {"prepare_kda": 256, "gradients": 256},
+    "gfx950": {"scan": 384, "summarise": 384, "gradients": 768},
 }
 
 
-def launches(hardware, kda, dtype, K, V, HV, packed, lengths=(4096,), train=True):
+def launches(hardware, kda, dtype, K, V, HV, packed, lengths=(4096,), train=True, backend="triton"):
     def empty(*shape, kind=dtype):
         return torch.empty(shape, dtype=getattr(torch, kind), device="meta")
 
     for T in lengths:
         x = [empty(1, T, heads, size).requires_grad_(train) for heads, size in ((HV // 2, K), (HV // 2, K), (HV, V))]
         x += [empty(1, T, HV, *([K] if kda else []), kind="float32"), empty(1, T, HV)]
-        options = {"A_log": empty(HV), "dt_bias": empty(HV * (K if kda else 1)), "backend": "triton"}
+        options = {"A_log": empty(HV), "dt_bias": empty(HV * (K if kda else 1)), "backend": backend}
         options |= dict.fromkeys(["use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel"], True)
         o = CHUNK["kda" if kda else "gdn"](*x, cu_seqlens=empty(4, kind="int32") if packed else None, **options)[0]
         if train:
@@ -34,26 +37,41 @@ def launches(hardware, kda, dtype, K, V, HV, packed, lengths=(4096,), train=True
 
 
 def check(arch, kernels):
-    names = {kernel.name for kernel in kernels}
-    assert {"scan", "gradients"} <= names
+    assert all(any(stage in kernel.name for kernel in kernels) for stage in ("scan", "gradients"))
+    (instruction,) = (name for family, name in MATRIX_INSTRUCTION.items() if arch.startswith(family))
     for kernel in kernels:
         assert kernel.shared <= TARGETS[arch][1] * 1024, kernel.name
         assert kernel.tensor_memory <= 512, kernel.name
-        if kernel.name in ("scan", "summarise", "prepare_kda", "gradients"):
-            assert MATRIX_INSTRUCTION[arch] in kernel.assembly, kernel.name
+        if any(stage in kernel.name for stage in ("scan", "summarise", "prepare_kda", "gradients")):
+            assert instruction in kernel.assembly, kernel.name
 
 
 @pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
-@pytest.mark.parametrize("arch", ["sm80", "sm89", "sm90", "sm100", "gfx942", "gfx950"])
+@pytest.mark.parametrize("arch", MOST_SPILLED)
 def test_compiles_for_each_target(arch, kda):
-    few_heads = arch in ("sm89", "sm100", "gfx950")  # so that the time split's kernels are built too
-    kernels = compile_elsewhere(arch, launches, kda, "bfloat16", 128, 128, 4 if few_heads else 128, kda)
+    """With the kernels that the card gets by default. Hopper's own have their tests, so it gets the portable ones."""
+    few_heads = arch in ("sm86", "sm100", "gfx950")  # so that the time split's kernels are built too
+    shape = "bfloat16", 128, 128, 4 if few_heads else 128, kda
+    kernels = compile_elsewhere(arch, launches, kda, *shape, [4096], True, "triton" if arch == "sm90" else "auto")
     check(arch, kernels)
-    assert ("chain" in {kernel.name for kernel in kernels}) == few_heads
+    names = {kernel.name for kernel in kernels}
+    assert ("chain" in names, "scan_sm80" in names) == (few_heads, hardware_of(arch).has_mma_sync)
+    assert not {
+        kernel.name: kernel.spilled for kernel in kernels if kernel.spilled > MOST_SPILLED[arch].get(kernel.name, 0)
+    }
     for kernel in kernels:
         if kernel.name == "scan" and arch.startswith("sm"):
-            assert ("cp.async.bulk.tensor" in kernel.assembly) == (arch in ("sm90", "sm100"))
-            assert kernel.spilled == 0 or arch != "sm90"
+            assert "cp.async.bulk.tensor" in kernel.assembly
+
+
+@pytest.mark.filterwarnings("ignore:chunk_.* runs on the upstream route")
+@pytest.mark.parametrize("kind", CHUNK)
+@pytest.mark.parametrize("arch", ["gfx1100", "gfx1201"])
+def test_rdna_takes_upstreams_kernels_unless_ours_are_asked_for(arch, kind):
+    like = torch.empty(1, 64, 1, 128, dtype=torch.bfloat16, device="meta")
+    x = like, like, like, like if kind == "kda" else like[..., 0], like[..., 0]
+    assert route_of(hardware_of(arch), CHUNK[kind], *x) == "upstream"
+    assert route_of(hardware_of(arch), CHUNK[kind], *x, backend="triton") == "triton"
 
 
 @pytest.mark.parametrize(("arch", "kda"), [("sm90", False), ("sm100", True), ("gfx950", False)])
@@ -63,7 +81,7 @@ def test_compiles_with_the_newest_triton(arch, kda):
 
 @pytest.mark.parametrize(
     ("arch", "kda", "dtype", "K"),
-    [("sm90", True, "float16", 256), ("sm90", True, "float32", 64), ("sm120", False, "float32", 64)],
+    [("sm90", True, "float16", 256), ("sm90", True, "float32", 64), ("sm89", False, "float32", 64)],
 )
 def test_other_dtypes_and_key_sizes_fit(arch, kda, dtype, K):
     check(arch, compile_elsewhere(arch, launches, kda, dtype, K, 64, 128, False))

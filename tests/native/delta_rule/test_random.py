@@ -19,7 +19,7 @@ from support.delta_rule import (
     on,
     results,
 )
-from support.kernel_sets import GLUON_SETS, RANKS, SETS, kernel_set, on_set
+from support.kernel_sets import GLUON_SETS, RANKS, SETS, gluon_set_of, kernel_set, on_set
 from support.real_data import correlated, cycled, scaled, with_runs, with_typical_cosine, zero_padded
 from support.sweep import count_calls
 
@@ -73,7 +73,7 @@ def test_a_random_call(seed):
         assert_same_bits(results(op, x, gradients), first)
 
 
-@pytest.mark.skipif(this_card().arch != "sm90", reason="needs sm90")
+@pytest.mark.skipif(gluon_set_of(this_card()) not in ("sm80", "sm90"), reason="needs a Gluon set")
 @pytest.mark.parametrize("seed", range(count_calls(on_gpu=50, on_cpu=1)))
 def test_a_random_call_on_the_gluon_route(seed):
     draw = random.Random(seed)
@@ -121,7 +121,8 @@ def real_call(draw, kind, name):
 
 
 @pytest.mark.parametrize(
-    "seed", [on_set(SETS[seed % len(SETS)][1], seed) for seed in range(count_calls(on_gpu=275, on_cpu=11))]
+    "seed",
+    [on_set(SETS[seed % len(SETS)][1], seed) for seed in range(count_calls(on_gpu=25 * len(SETS), on_cpu=len(SETS)))],
 )
 def test_a_random_call_in_16_bits_with_the_structure_and_range_of_real_data(seed):
     kind, name = SETS[seed % len(SETS)]

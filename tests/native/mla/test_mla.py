@@ -106,7 +106,7 @@ def test_equal_contexts_are_cut_into_equal_pieces(sequences, pieces, monkeypatch
 @pytest.mark.parametrize(("dtype", "heads"), [(torch.float16, 16), (torch.float16, 64), (torch.float32, 16)])
 def test_other_dtypes(backend, dtype, heads):
     if dtype == torch.float32:
-        skip_if_gluon(backend, "sm90")
+        skip_if_gluon(backend, "sm80", "sm90")
     check(backend, inputs_for(backend, Case((70, 700), heads=heads, **NARROW), dtype))
 
 
@@ -183,7 +183,7 @@ def spread(tensor, dim):
 
 @pytest.mark.parametrize("channels_too", [False, True])
 def test_strided_tensors(backend, channels_too):
-    skip_if_gluon(backend, "gfx950", *["sm90"] * channels_too)
+    skip_if_gluon(backend, "gfx950", *["sm80", "sm90"] * channels_too)
     inputs = inputs_for(backend, Case((70, 300), queries=(2, 1), heads=8, kv_heads=2, page_size=16, **NARROW))
     for name in "q", "kv_buffer", "out":
         tensor = spread(inputs[name].transpose(0, 1), 1).transpose(0, 1)

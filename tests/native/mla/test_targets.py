@@ -53,21 +53,31 @@ def test_sm90_uses_wgmma(triton):
     assert max(wide.spilled, fp8.spilled) <= 128 and not any(kernel.spilled for kernel in narrow)
 
 
+@pytest.mark.parametrize(("arch", "triton"), [("sm86", None), ("sm80", "3.7"), ("sm89", "3.8"), ("sm120", "3.9")])
+def test_the_kernel_for_mma_sync_fits(arch, triton):
+    requests = [("auto", shape) for shape in ["128 heads"] + ["16 heads"] * (triton is None)]
+    for kernel in compile_elsewhere(arch, launches, requests, triton=triton, only="attend"):
+        assert (kernel.name, kernel.spilled) == ("attend_sm80", 0) and kernel.shared <= TARGETS[arch][1] * 1024
+
+
 @pytest.mark.parametrize(
     ("arch", "shapes", "triton"),
     [
-        ("sm80", ["16 heads", "fp8"], None),
-        ("sm89", ["128 heads", "fp8", "float32", "wide", "unaligned"], None),  # the least shared memory
+        ("sm80", ["fp8"], None),
+        ("sm89", ["fp8", "float32", "wide", "unaligned"], None),  # the least shared memory
         ("sm90", ["32 heads", "fp8"], None),
         ("sm100", ["128 heads"], None),
-        ("sm120", ["16 heads"], NEWEST_TRITON),
+        ("sm120", ["fp8"], NEWEST_TRITON),
         ("gfx942", ["128 heads", "float32", "unaligned"], None),
         ("gfx942", ["16 heads"], NEWEST_TRITON),
         ("gfx950", ["fp8"], None),
+        ("gfx1100", ["128 heads"], None),
+        ("gfx1201", ["fp8"], None),
     ],
 )
 def test_the_triton_route_fits(arch, shapes, triton):
     kernels = compiled(arch, [("triton", shape) for shape in shapes], triton)
     assert len(kernels) == len(shapes)
-    assert ("mma" if arch.startswith("sm") else "v_mfma") in kernels[0].assembly
+    assert ("v_mfma" if arch.startswith("gfx9") else "mma") in kernels[0].assembly
+    assert kernels[0].spilled <= (0 if arch in ("sm100", "gfx1100") else 128)
     assert arch != "sm90" or "cp.async" in kernels[0].assembly

@@ -17,7 +17,7 @@ from . import gradients as gradient_kernels
 from . import scan as scan_kernels
 from .prepare import prepare_gdn, prepare_kda
 from .prepare_warp import prepare_gdn_in_a_warp
-from .tiling import gradient_blocks, scan_tiling, summary_tiling
+from .tiling import gradient_tiling, scan_tiling, summary_tiling
 
 
 def _levels_table(job: Job) -> Tensor:
@@ -53,8 +53,8 @@ def _prepare_in_a_block(job: Job, solve: tl.dtype, irregular: Tensor | None) -> 
     if heads.per_channel:
         has_room = solve.is_fp16() and plan.hardware.capability == 90
         width, stages = (min(heads.padded_key_size, 128), 3) if has_room else (64, 1)
-        outputs = *work, _levels_table(job), *rest
-        launch_preparation(prepare_kda, job, programs, outputs, SOLVE=solve, WIDTH=width, STAGES=stages)
+        tensors = *work, _levels_table(job), *rest
+        launch_preparation(prepare_kda, job, programs, tensors, SOLVE=solve, WIDTH=width, STAGES=stages)
     else:
         outputs = work.mixers, work.inverses, work.scales, *rest
         launch_preparation(prepare_gdn, job, programs, outputs, BACKWARD=plan.backward, SOLVE=solve)
@@ -110,7 +110,7 @@ def scan(job: Job, scan: Scan) -> None:
 
 def gradients(job: Job, scanned: Scanned, found: Gradients) -> None:
     x, plan, heads = job.x, job.plan, job.plan.heads
-    values, keys = gradient_blocks(plan)
+    tiling = gradient_tiling(plan)
     running = [found.d_q, found.d_k]
     if heads.HV > 4 * heads.H and plan.dtype != torch.float32:  # That would be too many roundings for 16 bits.
         running = [gradient.new_empty(gradient.shape, dtype=torch.float32) for gradient in running]
@@ -135,8 +135,9 @@ def gradients(job: Job, scanned: Scanned, found: Gradients) -> None:
         job.scale,
         HEADS=heads,
         ACT=plan.activations,
-        BV=values,
-        KB=keys,
+        BV=tiling.values,
+        KB=tiling.keys,
+        num_warps=tiling.warps,
         num_stages=1,
     )
 

@@ -1,5 +1,7 @@
 """The portable kernels' tiles, from the plan and the card."""
 
+from typing import NamedTuple
+
 from ..kernel_set import Tiling
 from ..plan import CHUNK, Plan
 
@@ -36,12 +38,18 @@ def _fitting(plan: Plan, token_tiles: int, stores_states: bool, prefers_wide: bo
     return Tiling(rows, max(1, min(stages, most_stages)) if size == 2 else 1, rows // 16)
 
 
-def gradient_blocks(plan: Plan) -> tuple[int, int]:
-    """How many value channels and key channels the gradients' products take at a time."""
+class GradientTiling(NamedTuple):
+    values: int  # The channels that a product takes at a time.
+    keys: int
+    warps: int
+
+
+def gradient_tiling(plan: Plan) -> GradientTiling:
     # KDA spills with 64 keys. But on Hopper narrower tiles have another swizzle, and ptxas can miscompile a kernel that
     # has two.
-    least = 64 if plan.hardware.capability == 90 else 32
-    keys = least if plan.heads.per_channel else 64
-    if plan.dtype.itemsize != 2 or plan.hardware.shared_bytes < 99 * 1024:
-        return least, keys
-    return (128 if plan.heads.padded_value_size == 128 else 64), keys
+    card, is_kda = plan.hardware, plan.heads.per_channel
+    least = 64 if card.capability == 90 else 32
+    keys, warps = least if is_kda else 64, 8 if 100 <= card.capability < 120 else 4
+    if plan.dtype.itemsize != 2 or card.shared_bytes < 99 * 1024:
+        return GradientTiling(least, keys, warps)
+    return GradientTiling(128 if plan.heads.padded_value_size == 128 else 64, keys, warps)

@@ -70,7 +70,11 @@ def new_ring(DTYPE: gl.constexpr, MAP_COLUMNS: gl.constexpr, QUERIES: gl.constex
 @gluon.jit
 def _copy_keys(buffer, X, sources, at, hv, record, WHICH: gl.constexpr, HEADS: gl.constexpr):
     if HEADS.per_channel:
-        copy_dense(buffer, sources.tiles + (gl.cast(record, gl.int64) * 3 + WHICH) * (CHUNK * HEADS.padded_key_size), at.left > 0)
+        copy_dense(
+            buffer,
+            sources.tiles + (gl.cast(record, gl.int64) * 3 + WHICH) * (CHUNK * HEADS.padded_key_size),
+            at.left > 0,
+        )
     else:
         copy_chunk(buffer, X, at, hv // (HEADS.HV // HEADS.H), 0, HEADS.key_size)
 
@@ -100,7 +104,9 @@ def fetch(ring, sources, segment, step, HEADS: gl.constexpr):
     entry = gl.arange(0, ring.scales.shape[1], gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     if not HEADS.per_channel:
         entry = gl.where(entry < _DECAY, HEADS.decay_size + entry, 0)
-    cp_async(ring.scales.index(stage), records.decay_of(sources.scales, record, HEADS) + entry, (entry >= 0) & (at.left > 0))
+    cp_async(
+        ring.scales.index(stage), records.decay_of(sources.scales, record, HEADS) + entry, (entry >= 0) & (at.left > 0)
+    )
     async_copy.commit_group()
 
 

@@ -66,7 +66,15 @@ def scan_sm80(
     if REVERSE:
         s = walk_backward(s, segment, Sources(Q, K, V, Mixers, Inverses, Scales, Tiles, True, True), O, States, HEADS)
     else:
-        s = walk_forward(s, segment, Sources(Q, K, V, Mixers, Inverses, Scales, Tiles, False, O is not None), O, States, Errors, HEADS)
+        s = walk_forward(
+            s,
+            segment,
+            Sources(Q, K, V, Mixers, Inverses, Scales, Tiles, False, O is not None),
+            O,
+            States,
+            Errors,
+            HEADS,
+        )
     if (place == 0 if REVERSE else at.left <= span * CHUNK) & (has_end != 0):
         p_end, m_end = _state(End, own, row, BV, V_FIRST, HEADS)
         gl.store(p_end, s, m_end)
@@ -111,7 +119,10 @@ def summarise_sm80(
     else:
         o_row += block // ACROSS * BV
         m, c = walk_map(
-            (o_row == o_key).to(gl.float32), segment, Sources(Q, K, V, Mixers, Inverses, Scales, Tiles, True, False), HEADS
+            (o_row == o_key).to(gl.float32),
+            segment,
+            Sources(Q, K, V, Mixers, Inverses, Scales, Tiles, True, False),
+            HEADS,
         )
         o_value = segment.row + _rows_and_columns(BV, BV)[1]
         gl.store(summary_entries(Offsets, index, o_value, o_row, HEADS.padded_value_size, HEADS), c)

@@ -19,7 +19,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier, tma
 
 from ....device.hopper import fence_and_sync, named_barrier
-from ....device.operands import MATRIX, VECTOR, cp_async, to_16_bits, to_float32
+from ....device.operands import MATRIX, VECTOR, cp_async
 from ..common import records
 from ..common.places import CHUNK, chunk_at
 from ..common.steps import halves

@@ -1,4 +1,4 @@
-"""Hopper's own kernels: their guard and compilation anywhere, and their results on that card or a model of it."""
+"""The Gluon sets: their guards and compilation anywhere, and their results on a card or on the model of one."""
 
 import dataclasses
 
@@ -10,8 +10,8 @@ from support import delta_rule as cases
 from support import gluon_model
 from support.cards import as_card, route_of
 from support.delta_rule import BOUNDED, FUSED, GPU, TOKENS
-from support.kernel_sets import HOPPER, launches, use_hopper
-from support.targets import TRITONS, compile_elsewhere, meta
+from support.kernel_sets import HOPPER, launches, use_gluon
+from support.targets import TRITONS, compile_elsewhere, hardware_of, meta
 
 
 def meta_call(kda=False, K=128, V=128, dtype=torch.bfloat16, batch=1, length=100, heads=None, **changes):
@@ -25,12 +25,10 @@ def meta_call(kda=False, K=128, V=128, dtype=torch.bfloat16, batch=1, length=100
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        ({"hardware": dataclasses.replace(HOPPER, arch="sm100")}, "needs sm90"),
+        ({"hardware": dataclasses.replace(HOPPER, arch="sm100")}, "other than a Blackwell server"),
         ({"hardware": dataclasses.replace(HOPPER, triton=(3, 10))}, "needs Triton"),
-        (
-            {"op": cases.CHUNK["kda"], "g": meta(1, 100, 64, 128), "use_qk_l2norm_in_kernel": False},
-            "grouped value heads",
-        ),
+        ({"hardware": hardware_of("sm86"), "K": 100}, "multiples of 8, got K=100"),
+        ({"hardware": hardware_of("sm120"), "dtype": torch.float32}, "bfloat16 or float16"),
         ({"g": meta(1, 100, 64, dtype=torch.float64)}, "32 bits"),
         ({"dtype": torch.float16}, "bfloat16"),
         ({"K": 64}, "K=64"),
@@ -68,7 +66,7 @@ def test_only_a_full_gpu_takes_the_fused_kernel_whatever_the_length(batch, heads
         assert ("gdn_fused_sm90" in ran) == fused
 
 
-def hopper_launches(hardware, kda):
+def every_launch(hardware, kda):
     """A call with every option, forward and backward. For GDN, also one that is split and one that is narrow."""
 
     def train(**x):
@@ -87,28 +85,41 @@ def hopper_launches(hardware, kda):
 @pytest.mark.targets
 @pytest.mark.parametrize("triton", TRITONS)
 @pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
-def test_they_compile_and_fit(kda, triton):
-    kernels = compile_elsewhere("sm90", hopper_launches, kda, triton=triton, only="_sm90", once=triton is not None)
-    own = "prepare_kda kda_gradients" if kda else "gdn_fused scan summarise gdn_gradients"
-    assert {kernel.name.removesuffix("_sm90") for kernel in kernels} == set(own.split())
+def test_hoppers_compile_and_fit(kda, triton):
+    own = ["prepare_kda_gluon", "kda_gradients_sm90"]
+    own = own if kda else ["gdn_fused_sm90", "scan_sm90", "summarise_sm90", "gdn_gradients_sm90"]
+    kernels = compile_elsewhere("sm90", every_launch, kda, triton=triton, only=own, once=triton is not None)
+    assert {kernel.name for kernel in kernels} == set(own)
     for kernel in kernels:
         assert kernel.shared <= HOPPER.shared_bytes
         assert "wgmma.mma_async" in kernel.assembly
 
 
-def on_hopper(*kernels):
-    return lambda test: pytest.mark.gluon_model(pytest.mark.parametrize(("kind", "fused"), kernels)(test))
+@pytest.mark.targets
+@pytest.mark.parametrize(("arch", "triton"), [("sm80", "3.7"), ("sm89", "3.8"), ("sm120", "3.9")])
+@pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
+def test_the_set_for_mma_sync_compiles_with_later_tritons(kda, arch, triton):
+    own = ["prepare_kda_gluon"] if kda else ["scan_sm80", "summarise_sm80", "gdn_gradients_sm80"]
+    kernels = compile_elsewhere(arch, every_launch, kda, triton=triton, only=own, once=True)
+    assert {kernel.name for kernel in kernels} == set(own)
+    for kernel in kernels:
+        assert kernel.shared <= hardware_of("sm86").shared_bytes and "mma.sync" in kernel.assembly
 
 
-every_kernel = on_hopper(("gdn", False), ("gdn", True), ("kda", False))
-own_preparation = on_hopper(("gdn", True), ("kda", False))
+def on_sets(*kernels):
+    """Each is GDN or KDA, and "sm80", "sm90", or "fused" for Hopper's fused kernel."""
+    return lambda test: pytest.mark.gluon_model(pytest.mark.parametrize(("kind", "name"), kernels)(test))
+
+
+every_kernel = on_sets(("gdn", "sm90"), ("gdn", "fused"), ("kda", "sm90"), ("gdn", "sm80"), ("kda", "sm80"))
+own_preparation = on_sets(("gdn", "fused"), ("kda", "sm90"), ("kda", "sm80"))
 
 
 @pytest.fixture
-def op(kind, fused, monkeypatch):
+def op(kind, name, monkeypatch):
     """The op on the Gluon route. Without a GPU, the model takes those kernels and the interpreter the others."""
-    use_hopper(monkeypatch)
-    with plan.override(fills_gpu=fused, may_split=not fused):
+    use_gluon(monkeypatch, "sm80" if name == "sm80" else "sm90")
+    with plan.override(fills_gpu=name == "fused", may_split=name != "fused"):
         yield cases.on("gluon", cases.CHUNK[kind])
 
 
@@ -130,8 +141,12 @@ def test_gradients(kind, op, lengths, options):
 
 @pytest.mark.gluon_model
 @pytest.mark.parametrize(
-    ("kind", "fused", "heads"),
-    [("gdn", False, (2, 6)), ("gdn", True, (2, 6)), ("kda", False, (3, 3)), ("kda", False, (1, 2))],
+    ("kind", "name", "heads"),
+    [
+        *(("gdn", name, (2, 6)) for name in ("sm90", "fused", "sm80")),
+        ("kda", "sm90", (3, 3)),
+        *(("kda", name, (1, 2)) for name in ("sm90", "sm80")),
+    ],
 )
 def test_smaller_heads_as_views_among_nans(kind, op, heads):
     x = make(kind, 67, heads=heads, sizes=(96, 72))
@@ -141,12 +156,12 @@ def test_smaller_heads_as_views_among_nans(kind, op, heads):
     cases.check(op, x, gradients=True)
 
 
-@on_hopper(("gdn", True))
+@on_sets(("gdn", "fused"))
 def test_the_fused_kernel_goes_round_its_rings_with_no_state_given_or_asked_for(kind, op):
     cases.check(op, make(kind, 450, initial_state=None, output_final_state=False), gradients=True)
 
 
-@on_hopper(("kda", False))
+@on_sets(("kda", "sm90"))
 def test_kda_on_its_lower_bound(kind, op):
     x = make(kind, 70, heads=(16, 16) if GPU else (4, 4), **BOUNDED)  # one head's d_A_log is too few numbers
     x["g"][:, 16:40, :, ::2] += 12
@@ -174,6 +189,29 @@ def test_a_token_leaves_earlier_outputs_bit_for_bit(kind, op):
         assert not torch.equal(again[:, t], o[:, t])
 
 
+def with_odd_tokens(x):
+    """Unit keys, as a caller's norm leaves them, but for a few that the preparations in float16 cannot take."""
+    x |= {name: torch.nn.functional.normalize(x[name].float(), dim=-1).bfloat16() for name in "qk"}
+    x["k"][:, 21] *= 300
+    x["beta"][:, 21] *= 1e-5
+    x["q"][:, 40] *= 1e3
+    x["k"][:, 135] *= 1e-3
+    return x
+
+
+@pytest.mark.gluon_model
+@pytest.mark.parametrize(("kind", "name"), [("gdn", "sm80"), ("kda", "sm80"), ("gdn", "sm90"), ("kda", "sm90")])
+def test_keys_that_the_caller_normalised_are_prepared_quickly_and_any_others_exactly(kind, op):
+    x = with_odd_tokens(make(kind, 140, use_qk_l2norm_in_kernel=False))
+    with launches() as ran:
+        o = cases.check(op, x, gradients=True)["o"]
+    assert {"prepare_gdn_in_a_warp" if kind == "gdn" else "prepare_kda_gluon", f"prepare_{kind}"} <= set(ran)
+    errors = (o - cases.exact(**x)[0]).flatten(2).norm(dim=2) / o.float().flatten(2).norm(dim=2)
+    assert errors.max() < 1.5e-2, "the long query must not hide the other tokens' errors"
+    x["k"][:, 21] = x["k"][:, 20]
+    assert torch.equal(op(**x)[0][:, :21], o[:, :21])
+
+
 @pytest.mark.gpu
 @every_kernel
 @pytest.mark.parametrize("lengths", [9000, [5000, 1, 3000, 70]], ids=["fixed", "packed"])
@@ -186,7 +224,7 @@ def test_more_items_than_processors_give_the_portable_kernels_result_and_repeat(
 
 
 @pytest.mark.skipif(GPU, reason="tests the model")
-@on_hopper(("gdn", False), ("gdn", True))
+@on_sets(("gdn", "sm90"), ("gdn", "fused"))
 @pytest.mark.parametrize("omitted", ["fence", "barrier", "store_wait", "wait_group"])
 def test_the_model_notices_a_missing_wait(kind, op, omitted, monkeypatch):
     monkeypatch.setattr(gluon_model.Program, omitted, lambda *_: None)
@@ -195,8 +233,17 @@ def test_the_model_notices_a_missing_wait(kind, op, omitted, monkeypatch):
 
 
 @pytest.mark.skipif(GPU, reason="tests the model")
-@on_hopper(("gdn", True))
+@on_sets(("gdn", "fused"))
 def test_the_model_notices_a_missing_arrival(kind, op, monkeypatch):
     monkeypatch.setattr(gluon_model.Program, "arrive", lambda *_: None)
     with pytest.raises(AssertionError, match="deadlock"):
         op(**make(kind, 1, heads=(1, 1)))
+
+
+@pytest.mark.skipif(GPU, reason="tests the model")
+@on_sets(("gdn", "sm80"))
+@pytest.mark.parametrize("omitted", ["barrier", "wait_group"])
+def test_the_model_notices_a_missing_wait_for_a_copy(kind, op, omitted, monkeypatch):
+    monkeypatch.setattr(gluon_model.Program, omitted, lambda *_: None)
+    with pytest.raises(AssertionError, match="races"):
+        op(**make(kind, 70, heads=(1, 1)))
