@@ -25,7 +25,7 @@ from bundler.files import user_path
 from harness.cases import Case, Request
 from harness.files import replace_text
 from harness.measure import copy_rate, measure, stay_on_one_core, wait
-from support import pins
+from support import cards, pins
 from support.bundle import import_source_tree
 
 SIZES = ("batch", "length", "heads", "value_heads", "key_size", "value_size")
@@ -46,6 +46,10 @@ def parse(ops: list[str]) -> argparse.Namespace:
     parser.add_argument("--only", nargs="+", metavar="NAME", help="only these contenders: ours, upstream or a peer")
     for size in SIZES:
         parser.add_argument("--" + size.replace("_", "-"), type=positive, metavar="N", help="for one shape of your own")
+    parser.add_argument("--normalised", action="store_true", help="normalise q and k before the delta rule, not in it")
+    parser.add_argument(
+        "--run-as", choices=list(cards.SHARED_KIB), help="on Hopper, run this card's code, upstream's too"
+    )
     parser.add_argument("--json", type=user_path, metavar="FILE", help="write the results here, after every row")
     parser.add_argument("--autotune", action="store_true", help="let upstream autotune: minutes for each shape")
     parser.add_argument("--warm", type=positive, metavar="N", help="only fill Triton's cache, in N processes")
@@ -62,8 +66,9 @@ def describe_machine(device: torch.device, autotune: bool) -> dict[str, Any]:
             versions[package] = importlib.metadata.version(package)
     if upstream := getattr(import_source_tree(), "__version__", None):
         versions["fla-core"] = upstream
+    card, arch = torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU", cards.pretended_arch()
     return {
-        "card": torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
+        "card": f"{arch} code on {card}" if arch else card,
         "versions": versions,
         "upstream": "autotuned" if autotune else "pinned",
         "copy_gb_per_s": copy_rate(device) / 1e6,
@@ -169,8 +174,11 @@ def main() -> int:
     headings = {op: heading for module in modules for op, heading in module.OPS.items()}
     args = parse(list(headings))
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    request = Request(device, autotune=args.autotune, **{size: getattr(args, size) for size in SIZES})
+    request = Request(
+        device, autotune=args.autotune, normalised=args.normalised, **{size: getattr(args, size) for size in SIZES}
+    )
     try:
+        cards.run_as(args.run_as)
         offered = [case for module in modules if set(module.OPS) & set(args.op) for case in module.cases(request)]
     except ValueError as error:
         sys.exit(f"error: {error}")

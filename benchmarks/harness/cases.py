@@ -9,7 +9,8 @@ import torch
 
 # call: the median device time of a plain call, with a cold L2.   graph: the same for a CUDA graph's replay.
 # host: the time until a call returns.   cold: the first call in a new process with an empty Triton cache.
-Clock = Literal["call", "graph", "host", "cold"]
+# wall: the time until the device is done, for a call that takes seconds.
+Clock = Literal["call", "graph", "host", "cold", "wall"]
 LAYERS = 8
 
 
@@ -25,6 +26,7 @@ class Request:
     key_size: int | None = None
     value_size: int | None = None
     autotune: bool = False
+    normalised: bool = False
 
     @property
     def custom(self) -> bool:

@@ -27,13 +27,14 @@ class Shape:
     packed: tuple[int, ...] = ()  # the lengths of sequences that share one row
     views: bool = False  # q, k and v are slices of one buffer
     resets: bool = False  # every other channel's log-gate is near -20, which makes KDA's backward take all its levels
+    normalised: bool = False  # q and k have length 1 already, and the kernel's norm is off
 
     def __str__(self) -> str:
         label = f"{self.batch}×{self.length}, {self.heads}/{self.value_heads}"
         if (self.key_size, self.value_size) != (128, 128):
             label += f", K={self.key_size}, V={self.value_size}"
         label += f", {len(self.packed)} packed" if self.packed else ""
-        return label + ", views" * self.views + ", strong gates" * self.resets
+        return label + ", views" * self.views + ", strong gates" * self.resets + ", normalised" * self.normalised
 
     def asked(self, request: Request) -> "Shape":
         """This shape with the command line's sizes."""
@@ -61,9 +62,12 @@ def make_inputs(shape: Shape, decay: float, device: torch.device) -> dict[str, T
     decays = torch.full([shape.key_size] if shape.kda else [], decay, device=device)
     if shape.resets:
         decays[::2] = 20
+    q, k = q.unflatten(2, (H, -1)), k.unflatten(2, (H, -1))
+    if shape.normalised:
+        q, k = (tensor.copy_(F.normalize(tensor.float(), dim=-1)) for tensor in (q, k))
     return {
-        "q": q.unflatten(2, (H, -1)),
-        "k": k.unflatten(2, (H, -1)),
+        "q": q,
+        "k": k,
         "v": v.unflatten(2, (HV, -1)),
         "g": -decays * (0.5 + torch.rand(*tokens, HV, *decays.shape, device=device)),
         "beta": torch.randn(*tokens, HV, dtype=dtype, device=device).sigmoid(),

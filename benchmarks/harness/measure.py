@@ -35,6 +35,14 @@ def _host_ms(run: Callable[[], Any], device: torch.device, calls: int) -> float:
     return (time.perf_counter() - start) * 1e3 / calls
 
 
+def _wall_ms(run: Callable[[], Any], device: torch.device) -> tuple[float, Any]:
+    wait(device)
+    start = time.perf_counter()
+    result = run()
+    wait(device)
+    return (time.perf_counter() - start) * 1e3, result
+
+
 def _device_ms(run: Callable[[], Any], device: torch.device) -> float:
     if device.type != "cuda":
         return statistics.median(_host_ms(run, device, 1) for _ in range(3))
@@ -68,11 +76,8 @@ def measure(trial: Trial, name: str, clock: Clock, device: torch.device) -> dict
     """A contender's time, error and memory beyond its inputs. What is checked is what is timed: a call or a replay."""
     run, figures = trial.contenders[name], {}
     if clock == "cold":
-        wait(device)
-        start = time.perf_counter()
-        result = run()
-        wait(device)
-        return {"ms": (time.perf_counter() - start) * 1e3, **_verdict(trial, result)}
+        ms, result = _wall_ms(run, device)
+        return {"ms": ms, **_verdict(trial, result)}
 
     run()
     if clock == "call" and device.type == "cuda":
@@ -91,6 +96,8 @@ def measure(trial: Trial, name: str, clock: Clock, device: torch.device) -> dict
     del result
     if clock == "host":
         ms = statistics.median(_host_ms(run, device, HOST_CALLS) for _ in range(9))
+    elif clock == "wall":
+        ms = statistics.median(_wall_ms(run, device)[0] for _ in range(3))
     else:
         ms = _device_ms(run, device)
     return {"ms": ms / trial.calls, **figures}

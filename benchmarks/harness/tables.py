@@ -69,6 +69,11 @@ def _table(shapes: list[Shape], with_card: bool) -> str:
     for name in dict.fromkeys(name for shape in shapes for row in shape for name in row.peers):
         columns[_text(name)] = lambda s, name=name: _peer(s, name, scale)  # type: ignore[misc]
     columns |= {
+        "tokens a second": lambda s: (
+            " against ".join(_number(1e3 / ms) for name in ("ours", s[0].baseline) if (ms := s[0].ms(name)))
+            if first.clock == "wall"
+            else ""
+        ),
         "floor": lambda s: _number(s[0].floor_ms * scale) if s[0].floor_ms and first.clock != "cold" else "",
         "our MB": lambda s: _figure(s[0], "ours", "peak_mb", ".0f"),
         f"{baseline} MB": lambda s: _figure(s[0], s[0].baseline, "peak_mb", ".0f"),
@@ -111,3 +116,21 @@ def side_by_side(runs: list[list[Shape]]) -> str:
             *(_table([shape for shape in rest if shape[0].op == op], with_card=False) for op in ops),
         ]
     )
+
+
+def other_cards(runs: list[list[Shape]]) -> str:
+    """A column for each run of another card's code: the main rows, and the worst of all against upstream."""
+    found = [{(shape[0].op, shape[0].shape): shape[0] for shape in run} for run in runs]
+    lines = [["op", "shape", *(f"{_text(run[0][0].card)}, ms" for run in runs)], ["---", "---", *["---:"] * len(runs)]]
+    for key, first in found[0].items():
+        if first.headline and first.clock != "host" and all(key in run for run in found):
+            rows = [run[key] for run in found]
+            cells = [_time(row, "ours", 1.0) + f" ({_speed(row)})" * (row.baseline == "upstream") for row in rows]
+            lines.append([_text(first.heading), _text(first.shape), *cells])
+    compared = [[row for row in run.values() if row.baseline == "upstream" and row.speed("ours")] for run in found]
+    worst = [min(rows, key=lambda row: row.speed("ours") or 0) for rows in compared]
+    cells = [
+        f"{_speed(row)} of {len(rows)}: {_text(row.op)} {_text(row.shape)}"
+        for row, rows in zip(worst, compared, strict=True)
+    ]
+    return "\n".join(f"| {' | '.join(line)} |" for line in [*lines, ["the lowest speed-up", "", *cells]])

@@ -8,7 +8,7 @@ import functools
 import importlib
 import importlib.util
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MethodType
 from typing import Any
 
@@ -24,11 +24,15 @@ OPS = {
     "block-prefill": "A model's linear-attention block: prefill",
     "block-train": "A model's linear-attention block: forward + backward",
     "block-decode": "A model's linear-attention block: decode step",
+    "generate": "A whole model's `generate`, for each token",
     "block-mla": "A model's latent attention: decode step",
 }
 # Against float32, a block in bfloat16 rounds a dozen times where an op rounds once or twice.
 TOLERANCE = 2e-2
+MODEL_TOLERANCE = 0.1  # Those errors add up over 32 layers.
 TRAINING_TOKENS = 4096  # the backward of transformers' KDA is quadratic in them, and is also the reference
+NEW_TOKENS = 16
+_reports: dict[nn.Module, Any] = {}
 
 
 @dataclass(frozen=True)
@@ -63,15 +67,20 @@ def _build(block: Block, request: Request) -> tuple[Any, Any, torch.dtype]:
         config.linear_num_value_heads = request.value_heads or 2 * request.heads
     with request.device:
         module = getattr(_source(block), block.module)(config, 0)
+    return _ready(module, block, request), config, next(module.parameters()).dtype
+
+
+def _ready(module: nn.Module, block: Block, request: Request) -> nn.Module:
     for name, parameter in module.named_parameters():
         if name.endswith("A_log"):
             parameter.data.uniform_(1, 16).log_()
         elif name.endswith("dt_bias"):
             parameter.data.uniform_(-7, -2)  # time steps of 0.001 to 0.1, as these models start with
-    dtype = torch.bfloat16 if request.device.type == "cuda" else torch.float32
     if block.pins:
         pins.select(block.pins)
-    return module.to(dtype), config, dtype
+    while _reports:  # An earlier row's module would stay in memory.
+        _reports.popitem()[1].undo()
+    return module.to(torch.bfloat16 if request.device.type == "cuda" else torch.float32)
 
 
 def _new_cache(config: Any = None) -> Any:
@@ -79,13 +88,15 @@ def _new_cache(config: Any = None) -> Any:
 
 
 def _bind(module: nn.Module, name: str) -> None:
+    if report := _reports.pop(module, None):
+        report.undo()
     for part in module.modules():
         for target in part, *getattr(part, "_kernel_funcs", {}).values():
             vars(target).pop("forward", None)
             if name == "upstream" and (forward := upstream().get(getattr(target, "kernel_layer_name", ""))):
                 target.forward = MethodType(forward, target)
     if name == "ours":
-        fla_bundle.kernelize(module)
+        _reports[module] = fla_bundle.kernelize(module)
 
 
 def _trial(module: nn.Module, step: Callable[[Any, torch.dtype], Any], with_upstream: bool = True) -> Trial:
@@ -157,6 +168,27 @@ def _decode(block: Block, request: Request, batch: int) -> Trial:
     return trial
 
 
+def _generate(request: Request, batch: int) -> Trial:
+    """Qwen3.5 in the shape of its 4B model. The tokens are forced, so that the contenders' logits can be compared."""
+    source = _source(LINEAR[0])
+    config = source.Qwen3_5TextConfig(hidden_size=2560, intermediate_size=9216, tie_word_embeddings=True)
+    with request.device:
+        model: Any = _ready(source.Qwen3_5ForCausalLM(config), LINEAR[0], request).eval()
+    ids = torch.randint(config.vocab_size, (batch, 8 + NEW_TOKENS), device=request.device)
+
+    def forced(so_far: Tensor, scores: Tensor) -> Tensor:
+        return scores.scatter(1, ids[:, so_far.shape[1], None], torch.inf)
+
+    def step(runner: Any, dtype: torch.dtype) -> tuple[Tensor, ...]:
+        settings = {"do_sample": False, "output_logits": True, "return_dict_in_generate": True, "eos_token_id": None}
+        done = runner.generate(ids[:, :8], max_new_tokens=NEW_TOKENS, logits_processor=[forced], **settings)
+        return (torch.stack(done.logits),)
+
+    trial = _trial(model, step)
+    del trial.contenders["transformers"]
+    return replace(trial, calls=NEW_TOKENS, tolerance=MODEL_TOLERANCE)
+
+
 def _latent(block: Block, request: Request, batch: int, context: int) -> Trial:
     module, config, dtype = _build(block, request)
     hidden = torch.randn(batch, 1, config.hidden_size, device=request.device, dtype=dtype)
@@ -191,6 +223,8 @@ def cases(request: Request) -> Iterator[Case]:
         for size, label, clock in steps:
             decode = functools.partial(_decode, block, request, size)
             yield Case("block-decode", f"{block.label}, batch {size}, {label}", decode, clock=clock)
+    if not request.custom:
+        yield Case("generate", "Qwen3.5, 4B, batch 1", functools.partial(_generate, request, 1), clock="wall")
     for block in LATENT:
         latent = functools.partial(_latent, block, request, batch, context)
         yield Case("block-mla", f"{block.label} {batch}×{context}", latent, baseline="transformers")

@@ -1,4 +1,4 @@
-"""GDN and KDA over whole sequences: L2 norm in the kernel, and the final state returned."""
+"""GDN and KDA over whole sequences: with the final state returned."""
 
 import functools
 from collections.abc import Iterator
@@ -23,7 +23,8 @@ OPS = {
     "first-step": "First forward + backward with an empty Triton cache",
 }
 GDN, GDN_LONG, KDA = Shape(False, 4, 8192, 16, 32), Shape(False, 1, 32768, 2, 8), Shape(True, 1, 8192, 64, 64)
-HEADLINE = (GDN, GDN_LONG, KDA)
+GDN_ONE, KDA_NARROW = replace(GDN, batch=1), replace(KDA, heads=32, value_heads=32)
+HEADLINE = (GDN_ONE, GDN, GDN_LONG, KDA_NARROW, KDA)
 MIXED = (5000, 37, 1200, 8192, 64, 700, 1, 3100, 255, 2048, 513, 4096, 90, 1500, 5972)
 
 
@@ -34,6 +35,7 @@ def _others(shape: Shape) -> list[Shape]:
         replace(shape, batch=1, length=2048),
         replace(shape, batch=1, length=sum(MIXED), packed=MIXED),
         replace(shape, views=True),
+        replace(shape, batch=1, normalised=True),
         replace(shape, key_size=64, value_size=64),
         replace(shape, key_size=96, value_size=192),
     ]
@@ -41,7 +43,7 @@ def _others(shape: Shape) -> list[Shape]:
 
 def _op(module: Any, shape: Shape, cu_seqlens: Tensor | None, **keywords: Any) -> Forward:
     op = module.chunk_kda if shape.kda else module.chunk_gated_delta_rule
-    keywords.update(use_qk_l2norm_in_kernel=True, output_final_state=True, cu_seqlens=cu_seqlens)
+    keywords.update(use_qk_l2norm_in_kernel=not shape.normalised, output_final_state=True, cu_seqlens=cu_seqlens)
     return functools.partial(op, **keywords)
 
 
@@ -87,10 +89,10 @@ class _FromPeer(tuple):  # type: ignore[type-arg]
     """A result whose gradients of q and k are by the normalised ones, perhaps for each value head."""
 
 
-def _through_norm(raw: Tensor, gradient: Tensor) -> Tensor:
+def _through_norm(raw: Tensor, gradient: Tensor, shape: Shape) -> Tensor:
     raw = raw.float().requires_grad_()
     summed = gradient.float().unflatten(2, (raw.shape[2], -1)).sum(3)
-    return torch.autograd.grad(F.normalize(raw, dim=-1), raw, summed)[0]
+    return summed if shape.normalised else torch.autograd.grad(F.normalize(raw, dim=-1), raw, summed)[0]
 
 
 def _trial(request: Request, shape: Shape, decay: float, training: bool, rivals: bool = True) -> Trial:
@@ -102,7 +104,10 @@ def _trial(request: Request, shape: Shape, decay: float, training: bool, rivals:
         few_heads = shape.batch * shape.value_heads <= 8
         pins.select("kda-1x8192-64/64" if shape.kda else "gdn-1x32768-2/8" if few_heads else "gdn-4x8192-16/32")
         contenders["upstream"] = _step(_op(fla_bundle.ops, shape, cu_seqlens), inputs, d_o)
-        if shape in HEADLINE and route_of(this_card(), _op(fla_bundle, shape, cu_seqlens), *inputs) == "gluon":
+        if (
+            shape in (GDN, GDN_LONG, KDA)
+            and route_of(this_card(), _op(fla_bundle, shape, cu_seqlens), *inputs) == "gluon"
+        ):
             contenders["our Triton route"] = _step(_op(fla_bundle, shape, cu_seqlens, backend="triton"), inputs, d_o)
         for name, peer in installed_peers(shape, named).items():
             if peer.has_backward or not training:
@@ -114,8 +119,8 @@ def _trial(request: Request, shape: Shape, decay: float, training: bool, rivals:
         if training and isinstance(result, _FromPeer):
             result = (
                 *result[:2],
-                _through_norm(inputs[0], result[2]),
-                _through_norm(inputs[1], result[3]),
+                _through_norm(inputs[0], result[2], shape),
+                _through_norm(inputs[1], result[3], shape),
                 *result[4:],
             )
         return worst_error(result, reference())
@@ -131,13 +136,15 @@ def cases(request: Request) -> Iterator[Case]:
         both_regimes = list(HEADLINE)
         tenfold = [replace(shape, length=10 * shape.length) for shape in (GDN_LONG, KDA)]
         shapes = [*HEADLINE, *_others(GDN), *_others(KDA), replace(KDA, resets=True), *tenfold]
+    if request.normalised:
+        shapes = list(dict.fromkeys(replace(shape, normalised=True) for shape in shapes))
     for training in (False, True):
         for shape in shapes:
             op = ("kda" if shape.kda else "gdn") + ("-training" if training else "-forward")
             for regime in REGIMES if shape in both_regimes else ["long memory"]:
                 setup = functools.partial(_trial, request, shape, REGIMES[regime], training)
                 yield Case(op, str(shape), setup, regime, headline=shape in HEADLINE)
-    for shape in both_regimes:
+    for shape in both_regimes if request.custom else (GDN, GDN_LONG, KDA):
         # Pinned, upstream would skip the autotuning that its users wait for.
         setup = functools.partial(_trial, request, shape, REGIMES["long memory"], True, request.autotune)
         yield Case("first-step", f"{'KDA' if shape.kda else 'GDN'} {shape}", setup, clock="cold")

@@ -35,7 +35,7 @@ def _step(request: Request, shape: Shape, v_first: bool = False, from_zero: bool
     if not from_zero:
         x["initial_state"] = state
     moved = sum(tensor.nbytes for tensor in x.values()) + x["v"].nbytes + state.nbytes
-    x.update(use_qk_l2norm_in_kernel=True, state_v_first=v_first)
+    x.update(use_qk_l2norm_in_kernel=not shape.normalised, state_v_first=v_first)
     modules = {"ours": fla_bundle, **({"upstream": fla_bundle.ops} if request.device.type == "cuda" else {})}
     contenders: dict[str, Any] = {
         name: functools.partial(_recurrent(module, shape), **x, output_final_state=True)
@@ -53,7 +53,7 @@ def _pool(request: Request, shape: Shape) -> Trial:
     original = _states(shape, 2 * shape.batch, False, request.device)
     moved = sum(tensor.nbytes for tensor in x.values()) + x["v"].nbytes + original.nbytes
     pool, rows = original.clone(), torch.randperm(len(original), device=request.device)[: shape.batch]
-    x["use_qk_l2norm_in_kernel"] = True
+    x["use_qk_l2norm_in_kernel"] = not shape.normalised
     update = fla_bundle.kda_update if shape.kda else fla_bundle.gated_delta_rule_update
 
     def upstream() -> Tensor:

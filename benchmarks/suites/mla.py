@@ -37,10 +37,11 @@ class Shape:
 
 USUAL = Shape(((32, 8192),))
 HEADLINE = [Shape(((1, 131072),)), USUAL, Shape(((128, 4096),)), Shape(((1, 100_000), (63, 1000)))]
+HEADLINE.append(Shape(((8, 8100),), heads=128))
 OTHERS = [
     *(replace(USUAL, heads=heads) for heads in (32, 64, 128)),
     replace(USUAL, queries=4),
-    replace(USUAL, fp8=True),
+    *(replace(USUAL, heads=heads, fp8=True) for heads in (16, 64, 128)),
     Shape(((1, 4096),)),
     Shape(((512, 500),)),
     Shape(((1, 1310720),)),

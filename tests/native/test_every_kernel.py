@@ -13,9 +13,9 @@ from support.reference import relative_error
 def test_no_kernel_is_left_out():
     """A kernel is a compiled function that no other one names."""
     source = "\n".join(path.read_text(encoding="utf-8") for path in (PACKAGE / "native").rglob("*.py"))
-    functions = dict(re.findall(r"^@(?:triton|gluon)\.jit.*\ndef (\w+)(\((?:.*\n)(?:[ )].*\n|\n)*)", source, re.M))
-    code = re.sub(r'""".*?"""|#[^\n]*', "", "".join(functions.values()), flags=re.S)
-    kernels = {name for name in functions if name not in set(re.findall(r"\w+", code)) and not name.startswith("_")}
+    functions = re.findall(r"^@(?:triton|gluon)\.jit.*\ndef (\w+)(\((?:.*\n)(?:[ )].*\n|\n)*)", source, re.M)
+    code = re.sub(r'""".*?"""|#[^\n]*', "", "".join(body for _, body in functions), flags=re.S)
+    kernels = {name for name, _ in functions if name not in set(re.findall(r"\w+", code)) and not name.startswith("_")}
     assert len(kernels) > 20
     assert kernels - {name for scenario in SCENARIOS.values() for name in scenario.kernels.split()} == {"attend_gfx950"}
 

@@ -20,6 +20,7 @@ LAYERS = [
     "conv",
     "mla",
     "delta_rule",
+    "step",
     "self_test.py",
     "integrations",
 ]

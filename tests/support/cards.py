@@ -39,11 +39,15 @@ def without_replays():
         yield
 
 
+def pretended_arch():
+    return os.environ.get("TRITON_OVERRIDE_ARCH")
+
+
 def run_as(arch):
     """From now on Triton generates that card's code and assembles it for this one, whose number of SMs stays.
 
     With None, a process does as its parent."""
-    if not (arch := arch or os.environ.get("TRITON_OVERRIDE_ARCH")):
+    if not (arch := arch or pretended_arch()):
         return
     if this_card().arch != "sm90":
         raise ValueError("--run-as needs a Hopper card")

@@ -11,6 +11,7 @@ from support import mla
 from support.cards import this_card
 from support.delta_rule import BARE, CHUNK, DEVICE, DTYPE, FUSED, RECURRENT, UPDATE, make, on, results
 from support.kernel_sets import gluon_set_of
+from support.steps import STEP, make_step
 
 RAGGED, LONG = [65, 0, 7, 300], [2050, 0, 1, 70]
 LATENT_CASES = [
@@ -40,6 +41,21 @@ def decoding(backend):
         pool = x.pop("initial_state")
         found += [UPDATE[kind](state=pool, state_indices=torch.tensor([2, 7, -1], device=DEVICE), **x), pool]
     return found
+
+
+def serving(backend):
+    """Prompts beside decode steps and padding, with a checkpoint; and a block's step."""
+    found, rows = [], torch.tensor([[2, 0, -1, 9], [2, 1, 0, 9], [0, 64, 0, 0], [-1, 3, -1, -1]], device=DEVICE)
+    rows = dict(
+        zip(["state_indices", "final_state_indices", "checkpoint_offsets", "checkpoint_indices"], rows, strict=True)
+    )
+    for kind in UPDATE:
+        x = make(kind, [1, 150, 20, 2], heads=(12, 24)) | rows | {"backend": backend}
+        pool, _, step = x.pop("initial_state"), x.pop("output_final_state"), make_step(kind, 2, 1)
+        found += [UPDATE[kind](state=pool, **x), pool, STEP[kind](**step, backend=backend), step["state"]]
+    y = x["k"].flatten(2).mT
+    pool, more = y[:, :, :4].repeat(4, 1, 1), {"cu_seqlens": x["cu_seqlens"], "backend": backend}
+    return [*found, fla.causal_conv1d_update(y, pool, y[0, :, :4], **rows, **more), pool]
 
 
 def attending(cache_dtype, backend):
@@ -80,11 +96,12 @@ def _attending(gluon_set, kernels, cache_dtype=DTYPE):
 _KDA, _WARP = "fill_levels prepare_kda scan gradients", "prepare_gdn_in_a_warp"
 _HOPPER_GDN, _MMA_SYNC_GDN = "scan_sm90 gdn_gradients_sm90", f"{_WARP} scan_sm80 gdn_gradients_sm80"
 _MMA_SYNC_KDA = "prepare_kda_gluon scan_sm80 fill_levels gradients"
+_SERVING = f"decode_kernel fill_tables {_WARP} prepare_kda_gluon number_tokens conv_forward_kernel conv_update_kernel"
 SCENARIOS = {
     "gdn split": _training(None, f"{_WARP} summarise chain scan gradients", "gdn", LONG, **FUSED),
     "gdn bare": _training(None, f"{_WARP} prepare_gdn scan gradients", "gdn", 70, **BARE),
     "gdn float16": _training(
-        None, f"normalise measure choose_factors multiply {_WARP} scan gradients", "gdn", 70, dtype=torch.float16
+        None, f"normalise measure choose_factors apply_factor {_WARP} scan gradients", "gdn", 70, dtype=torch.float16
     ),
     "kda split": _training(None, f"{_KDA} summarise chain", "kda", LONG, **FUSED),
     "kda bare": _training(None, _KDA, "kda", 70, **BARE),
@@ -98,10 +115,12 @@ SCENARIOS = {
     "mma.sync narrow": _training("sm80", f"{_MMA_SYNC_GDN} prepare_gdn", "gdn", 300, sizes=(96, 72), **BARE),
     "mma.sync kda": _training("sm80", f"{_MMA_SYNC_KDA} summarise_sm80 chain", "kda", LONG, **FUSED),
     "decoding": Scenario(decoding, "triton", "decode_kernel"),
+    "hopper serving": Scenario(serving, "auto", f"{_SERVING} scan_sm90 scan", "sm90"),
+    "mma.sync serving": Scenario(serving, "auto", f"{_SERVING} scan_sm80", "sm80"),
     "mla": _attending(None, "attend"),
     "mla fp8": _attending(None, "attend", torch.float8_e4m3fn),
     "hopper mla": _attending("sm90", "attend_sm90 attend_sm90_wide"),
-    "hopper mla fp8": _attending("sm90", "attend_sm90", torch.float8_e4m3fn),
+    "hopper mla fp8": _attending("sm90", "attend_sm90 attend_sm90_wide", torch.float8_e4m3fn),
     "mma.sync mla": _attending("sm80", "attend_sm80"),
     "layers": Scenario(
         layers,

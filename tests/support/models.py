@@ -307,8 +307,7 @@ def packing(lengths, rows=1):
 
 def ops_of(name):
     """The op for prefill and the one for decoding."""
-    suffix = "kda" if name in KDA else "gated_delta_rule"
-    return f"chunk_{suffix}", f"fused_recurrent_{suffix}"
+    return ("chunk_kda", "kda_step") if name in KDA else ("chunk_gated_delta_rule", "gated_delta_net_step")
 
 
 def compile_recording(module, backend=None):

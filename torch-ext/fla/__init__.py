@@ -16,6 +16,7 @@ from .native.integrations.upstream.patch import patch_fla
 from .native.mla.api import mla_decode_fwd
 from .native.norm.api import rms_norm_gated
 from .native.self_test import self_test
+from .native.step.api import gated_delta_net_step, kda_step
 from .native.vendored import attribute as __getattr__  # noqa: F401
 
 __all__ = [
@@ -27,7 +28,9 @@ __all__ = [
     "chunk_kda",
     "fused_recurrent_gated_delta_rule",
     "fused_recurrent_kda",
+    "gated_delta_net_step",
     "gated_delta_rule_update",
+    "kda_step",
     "kda_update",
     "kernelize",
     "layers",

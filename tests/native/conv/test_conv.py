@@ -205,7 +205,7 @@ def test_custom_ops_are_registered_truthfully():
     arguments = x, weight, bias, state, None, None, "test", "silu", 1, "triton"
     torch.library.opcheck(ops.CONVOLVE.custom_op, arguments, test_utils=checks)
     torch.library.opcheck(ops.CONVOLVE.backward_op, (*arguments, x), test_utils=checks)
-    torch.library.opcheck(ops.UPDATE.custom_op, arguments, test_utils=checks)
+    torch.library.opcheck(ops.UPDATE.custom_op, (*arguments[:4], *[None] * 8, *arguments[6:]), test_utils=checks)
 
 
 def zeros(*shape, dtype=torch.float32):

@@ -33,6 +33,7 @@ def calls(monkeypatch):
     from fla_bundle.native.delta_rule import api as delta_rule
     from fla_bundle.native.integrations.transformers import latent_attention
     from fla_bundle.native.norm import api as norm
+    from fla_bundle.native.step import api as step
 
     counts = collections.Counter()
 
@@ -44,7 +45,7 @@ def calls(monkeypatch):
 
         return call
 
-    for module in conv, delta_rule, latent_attention, norm:
+    for module in conv, delta_rule, latent_attention, norm, step:
         for name in (set(fla.__all__) - {"ops"}) & set(vars(module)):
             monkeypatch.setattr(module, name, counted(name, getattr(module, name)))
     return counts

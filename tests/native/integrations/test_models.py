@@ -73,7 +73,7 @@ def test_greedy_generation_with_a_cache_and_left_padding(name, route, calls):
         got = model.generate(ids, attention_mask=(ids != 0).long(), **settings)
     assert torch.equal(got.sequences, expected.sequences)
     assert relative_error(torch.stack(got.logits), torch.stack(expected.logits)) < BOUND
-    assert calls[ops_of(name)[1]] == calls["causal_conv1d_update"] == (4 if name in DELTA_RULE else 0)
+    assert calls[ops_of(name)[1]] == (4 if name in DELTA_RULE else 0) and not calls["causal_conv1d_update"]
     assert calls["mla_decode_fwd"] == (8 if name == "deepseek_v3" else 4 if name in LATENT else 0)
 
 
@@ -115,7 +115,7 @@ def test_the_blocks_decode_step_compiles_as_one_graph(name):
         compiled, ops = compile_recording(block)
         steps = [compiled(token.contiguous(), **cache) for token in hidden[:, 6:].split(1, 1)]
     assert relative_error(torch.cat(steps, 1), expected) < BOUND
-    assert {"causal_conv1d_update", "rms_norm_gated"} < ops
+    assert ops == {"block_step"}
 
 
 @pytest.mark.gpu
@@ -187,4 +187,4 @@ def test_generation_with_a_static_cache_and_left_padding(name, calls):
     expected = model.generate(ids, **settings)
     with without_interpreter(), switched(model):
         assert torch.equal(model.generate(ids, cache_implementation="static", **settings), expected)
-    assert calls["causal_conv1d_update"] + calls["mla_decode_fwd"] >= 3
+    assert calls["gated_delta_net_step"] + calls["mla_decode_fwd"] >= 3

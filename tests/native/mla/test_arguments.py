@@ -99,7 +99,7 @@ def test_the_custom_op_declares_what_it_does():
     inputs["kv_buffer"].nan_to_num_()
     names = "q", "kv_buffer", "rope", "out", "cu_seqlens_q", "seqused_k", "block_tables", "q_descale", "kv_descale"
     for out in None, inputs["out"].zero_():
-        arguments = *map((inputs | {"out": out}).get, names), 0.1, 32, 16, True, None, "torch", "test"
+        arguments = *map((inputs | {"out": out}).get, names), None, 0.1, 32, 16, True, None, "torch", "test"
         torch.library.opcheck(ops.DECODE.custom_op, arguments, test_utils=("test_schema", "test_faketensor"))
 
 
@@ -153,7 +153,7 @@ def test_breaking_one_condition_sends_gfx950_to_triton(change, reason):
         (dataclasses.replace(SM90, triton=(3, 10)), {}, "triton"),
         (dataclasses.replace(SM90, triton=None), {}, "torch"),
         (dataclasses.replace(GFX950, arch="gfx942", shared_bytes=64 << 10), {}, "triton"),
-        (SM80, {}, "triton"),
+        (SM80, {}, "gluon"),
         (SM80, {"kv_buffer": meta(9, 1, 1, 576, dtype=torch.float8_e4m3fn)}, "triton"),
         (SM80, {"q": meta(4, 16, 8256), "kv_buffer": meta(9, 1, 1, 8256), "kv_lora_rank": 8192}, "torch"),
         (Hardware("cpu"), {}, "torch"),
@@ -183,7 +183,7 @@ def test_neither_the_launch_nor_the_workspace_depends_on_the_context(route, spli
         with as_card(SM90), mock.patch.object(launch, "start") as start:
             mla_decode_fwd(**meta_inputs() | changes, num_kv_splits=splits, backend=route)
         attend, combine = (call.args for call in start.call_args_list)
-        return attend[2], attend[4], combine[2], [x.shape for x in combine[3][0][1:]]
+        return attend[2], attend[4], combine[2], [x.shape for x in combine[3][0][2:]]
 
     assert launches(100) == launches(1_000_000)
 

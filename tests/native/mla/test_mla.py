@@ -112,9 +112,10 @@ def test_other_dtypes(backend, dtype, heads):
 
 @pytest.mark.parametrize("fp8_query", [False, True])
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2])
-def test_fp8_with_descales(backend, dtype, fp8_query):
-    skip_if_gluon(backend, "gfx950")
-    inputs = inputs_for(backend, Case((70, 700), queries=(2, 1), page_size=16, **NARROW))
+@pytest.mark.parametrize("heads", [16, pytest.param(64, marks=pytest.mark.gpu)])
+def test_fp8_with_descales(backend, dtype, fp8_query, heads):
+    skip_if_gluon(backend, "gfx950", "sm80")
+    inputs = inputs_for(backend, Case((70, 700), queries=(2, 1), heads=heads, page_size=16, **NARROW))
     inputs["kv_buffer"], inputs["kv_descale"] = (
         (inputs["kv_buffer"] * 20).to(dtype),
         torch.tensor([0.05], device=DEVICE),
@@ -131,7 +132,7 @@ def test_fp8_with_descales(backend, dtype, fp8_query):
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e4m3fnuz])
 @pytest.mark.parametrize(("latent", "rope"), [(256, 0), (512, 64)])
 def test_every_fp8_value_is_read_exactly(backend, dtype, latent, rope):
-    skip_if_gluon(backend, "gfx950")
+    skip_if_gluon(backend, "gfx950", "sm80")
     inputs = inputs_for(backend, Case((1,), latent=latent, rope=rope))
     values = torch.arange(latent + rope, device=DEVICE).to(torch.uint8).view(dtype).float().nan_to_num()
     out = mla_decode_fwd(**inputs | {"kv_buffer": values.to(dtype).expand(3, 1, 1, -1)}, backend=backend)
@@ -140,9 +141,10 @@ def test_every_fp8_value_is_read_exactly(backend, dtype, latent, rope):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [1e-25, 1e25])
-def test_an_fp8_cache_leaves_the_query_its_range(backend, size):
-    skip_if_gluon(backend, "gfx950")
-    inputs = inputs_for(backend, Case((70, 700)))
+@pytest.mark.parametrize("heads", [16, 128])
+def test_an_fp8_cache_leaves_the_query_its_range(backend, size, heads):
+    skip_if_gluon(backend, "gfx950", "sm80")
+    inputs = inputs_for(backend, Case((70, 700), heads=heads))
     inputs["q"][:, 1] = 0
     inputs["q"][:, 2] *= 1e-9
     scaled = {"q": inputs["q"] * size, "softmax_scale": inputs["softmax_scale"] / size}
@@ -154,11 +156,44 @@ def test_an_fp8_cache_leaves_the_query_its_range(backend, size):
 @pytest.mark.parametrize(("dtype", "cache"), [(torch.float16, torch.float16), (torch.bfloat16, torch.float8_e4m3fn)])
 def test_many_small_weights_are_not_lost(backend, dtype, cache, heads):
     """Key 0 has no value and takes nearly all the weight. Each other one gets e⁻¹⁸, which is 0 in float16."""
+    skip_if_gluon(backend, *["sm80"] * (cache.itemsize == 1))
     inputs = inputs_for(backend, Case((50_000,), heads=heads, splits=1), dtype)
     inputs["q"].zero_()[..., -1] = 18
     inputs["kv_buffer"].zero_()[..., :512] = 64
     inputs["kv_buffer"][inputs["block_tables"][0, 0]] = torch.eye(576, dtype=dtype, device=DEVICE)[-1]
     check(backend, inputs | {"kv_buffer": inputs["kv_buffer"].to(cache), "softmax_scale": 1.0})
+
+
+@pytest.mark.parametrize("splits", [1, 3])
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e4m3fnuz])
+def test_an_fp8_output_is_scaled_rounded_and_clamped(backend, dtype, splits):
+    """A context of one key gives its value exactly, so these are chosen: every tie, and sizes beyond both ends."""
+    skip_if_gluon(backend, "gfx950")
+    inputs = inputs_for(backend, Case((1, 200, 1), splits=splits))
+    exact = torch.arange(256, device=DEVICE).to(torch.uint8).view(dtype).float().nan_to_num().sort().values
+    chosen = torch.cat([exact, (exact[1:] + exact[:-1]) / 2, exact[-1:] * 3]) / 4
+    inputs["kv_buffer"][inputs["block_tables"][0, 0], 0, 0, :512] = chosen.to(inputs["q"].dtype)
+    inputs["q"][0], inputs["block_tables"][2, 0] = 0, -1
+    plain = mla_decode_fwd(**inputs | {"out": inputs["out"].float()}, backend=backend)
+    scaled = {"out": inputs["out"].to(dtype), "out_scale": torch.tensor(0.25, device=DEVICE)}
+    out, most = mla_decode_fwd(**inputs | scaled, backend=backend), torch.finfo(dtype).max
+    assert out is scaled["out"] and out[2].float().isnan().all() and torch.equal(plain[0, 0], chosen)
+    assert torch.equal(out[:2].float(), (plain[:2] * 4).clamp(-most, most).to(dtype).float())
+
+
+def test_aiters_other_keywords_are_taken_at_their_defaults_alone():
+    inputs = inputs_for("torch", Case((70,), **NARROW))
+    check("torch", inputs | {"q_scales": None, "out_scale": None, "shuffled_kv_cache": False, "skip_reduce": False})
+    for name, value in ("q_scales", inputs["q"]), ("shuffled_kv_cache", True), ("skip_reduce", True):
+        with pytest.raises(ValueError, match=f"{name}.* is not supported"):
+            mla_decode_fwd(**inputs, **{name: value})
+
+
+def test_rdnas_way_of_reading_the_query_again_for_each_tile(monkeypatch):
+    monkeypatch.setattr(launchers, "triton_tiling", lambda *_: Tiling(16, 16, 8, 1, rereads_query=True))
+    inputs = inputs_for("triton", Case((70, 33), queries=(2, 1), latent=200))
+    check("triton", inputs)
+    check("triton", inputs | {"kv_buffer": inputs["kv_buffer"].to(torch.float8_e4m3fn)})
 
 
 def test_descales_without_fp8(backend):
@@ -261,7 +296,7 @@ def random_case(seed):
 
 @pytest.mark.parametrize("seed", range(count_calls(on_gpu=250, on_cpu=4)))
 def test_random_calls_are_right_and_repeat(backend, seed):
-    fp8 = seed % 4 == 3
+    fp8 = seed % 4 == 3 and (backend, ARCH) != ("gluon", "sm80")
     inputs = inputs_for(backend, random_case(seed), torch.bfloat16 if fp8 else None)
     if fp8:
         inputs["kv_buffer"] = inputs["kv_buffer"].to(torch.float8_e4m3fn)

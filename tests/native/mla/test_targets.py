@@ -13,6 +13,7 @@ SHAPES = {
     "32 heads": {"heads": 32, "page_size": 64},
     "128 heads": {"heads": 128, "page_size": 480, "dtype": torch.float16},
     "fp8": {"page_size": 16, "cache_dtype": torch.float8_e4m3fn},
+    "fp8, 128 heads": {"heads": 128, "page_size": 64, "cache_dtype": torch.float8_e4m3fn},
     "float32": {"dtype": torch.float32},
     "wide": {"latent": 1024, "rope": 128},
     "unaligned": {"latent": 500, "rope": 50},
@@ -43,14 +44,17 @@ def test_gfx950_uses_mfma_and_does_not_spill(triton):
 
 @EVERY_TRITON
 def test_sm90_uses_wgmma(triton):
-    requests = [("gluon", shape) for shape in ["128 heads", "fp8", "16 heads"] + ["32 heads"] * (triton is None)]
-    wide, fp8, *narrow = kernels = compile_elsewhere("sm90", launches, requests, triton=triton, only="attend")
-    assert [kernel.name for kernel in kernels] == ["attend_sm90_wide"] + ["attend_sm90"] * (len(requests) - 1)
+    requests = [
+        ("gluon", shape)
+        for shape in ["128 heads", "fp8, 128 heads", "fp8", "16 heads"] + ["32 heads"] * (triton is None)
+    ]
+    wide, wide_fp8, fp8, *narrow = kernels = compile_elsewhere("sm90", launches, requests, triton=triton, only="attend")
+    assert [kernel.name for kernel in kernels] == ["attend_sm90_wide"] * 2 + ["attend_sm90"] * (len(requests) - 2)
     for kernel in kernels:
         assert "wgmma" in kernel.assembly and "cp.async" in kernel.assembly
         assert kernel.shared <= TARGETS["sm90"][1] * 1024
     assert 2 * (fp8.shared + 1024) <= 228 * 1024, "two FP8 programs must fit on an SM"
-    assert max(wide.spilled, fp8.spilled) <= 128 and not any(kernel.spilled for kernel in narrow)
+    assert max(wide.spilled, wide_fp8.spilled, fp8.spilled) <= 128 and not any(kernel.spilled for kernel in narrow)
 
 
 @pytest.mark.parametrize(("arch", "triton"), [("sm86", None), ("sm80", "3.7"), ("sm89", "3.8"), ("sm120", "3.9")])

@@ -70,6 +70,23 @@ def decode_step(draw):
     return lambda: UPDATE["gdn"](q, q, q, scalars, scalars, pool, rows)
 
 
+def serving_step(draw):
+    T, N = draw.choice([8, 40, *draw.sample(range(64, 3000), 6)]), draw.choice([2, 3, 5])
+    q, scalars, rows = empty(1, T, 4, 128), empty(1, T, 4), empty(N, dtype=torch.int32)
+    pools, weights = (empty(9, 1536, 4), empty(9, 4, 128, 128)), (empty(1536, 4), empty(128), empty(4), empty(4))
+    x, bounds = empty(1, T, 1536), torch.zeros(N + 1, dtype=torch.int32)
+    more = {"final_state_indices": rows, "cu_seqlens": bounds}
+
+    def step():
+        fla.causal_conv1d_update(x.mT, pools[0], weights[0], state_indices=rows, **more)
+        UPDATE["gdn"](q, q, q, scalars, scalars, pools[1], rows, use_qk_l2norm_in_kernel=True, **more)
+        fla.gated_delta_net_step(
+            *(each.transpose(0, 1)[:N] for each in (x, q, scalars, scalars)), *pools, *weights, rows
+        )
+
+    return step
+
+
 def mla_step(draw, cache):
     count, columns, pages = draw.randint(1, 40), draw.choice([1, 16, *range(2, 9)]), draw.randint(1, 9)
     caches = {
@@ -104,6 +121,7 @@ STEPS = {
     "kda portable": (delta_step, True, False, 2, torch.bfloat16, "triton"),
     "decode": (decode_step,),
     "layers": (layer_step,),
+    "serving": (serving_step,),
     **{f"mla, {cache}": (mla_step, cache) for cache in ("one tensor", "two tensors", "as bytes")},
 }
 

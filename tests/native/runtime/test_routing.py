@@ -54,7 +54,7 @@ def test_one_warning_gives_the_reason_and_the_remedy(choose, route, words):
         lambda: delta(HOPPER),
         lambda: delta(HOPPER, V=64),
         lambda: delta(NEWER, V=64),
-        lambda: delta(dataclasses.replace(NEWER, arch="sm80")),
+        lambda: delta(dataclasses.replace(NEWER, arch="sm100")),
         lambda: delta(HOPPER, V=512, backend="upstream"),
         lambda: delta(Hardware("cpu")),
     ],

@@ -4,12 +4,12 @@ import random
 
 import pytest
 import torch
-from fla_bundle.native.runtime.tracing import MISS, Trace, observed, untraced
+from fla_bundle.native.runtime.tracing import MISS, Trace, observed, real, trace_of, untraced
 
 
 def program_of(function, *tensors):
     trace = Trace()
-    return trace.program(function(*trace.inputs(tensors)))
+    return trace.program(function(*trace.inputs(tensors)), lambda given: function(*given))
 
 
 def sizes(x, y):
@@ -73,3 +73,15 @@ def test_a_miss_comes_before_any_effect():
 def test_a_tensor_from_elsewhere_is_refused():
     with pytest.raises(AssertionError, match="was not given"):
         program_of(lambda x: x.add(torch.ones(1)), torch.empty(1))
+
+
+def test_a_guard_that_would_come_after_a_write_keeps_the_function():
+    def count_up(x):
+        if trace := trace_of(x):
+            trace.launch(f"{x.name}.add_(1)")
+        real(x).add_(1)
+        is_whole = x.nonzero().shape[0] == 4
+        return trace.seal() if trace else is_whole
+
+    program, x = program_of(count_up, torch.zeros(4)), torch.arange(-1.0, 3)
+    assert program([x]) is False and x.tolist() == [0, 1, 2, 3]

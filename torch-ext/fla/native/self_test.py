@@ -19,6 +19,7 @@ from .mla.api import mla_decode_fwd
 from .norm.api import rms_norm_gated
 from .runtime import compat, hardware, replay
 from .runtime.routing import chosen_routes
+from .step.api import gated_delta_net_step, kda_step
 
 BOUND = 8e-3  # On the error by norm.
 Run = Callable[[Sequence[Tensor], str], Sequence[Tensor]]  # From some inputs and a backend, to the results.
@@ -76,6 +77,17 @@ def _delta_rule_cases(normal: Callable[..., Tensor], family: str, channels: list
         pool = state.to(torch.float32, copy=True)
         return getattr(delta_rule, f"{family}_update")(*x, pool, backend=backend, **options), pool
 
+    def step(x: Sequence[Tensor], backend: str) -> Sequence[Tensor]:
+        pools = x[4].clone(), state.to(torch.float32, copy=True)
+        return block_step(*x[:4], *pools, *x[5:], backend=backend), *pools
+
+    block_step: Any = kda_step if channels else gated_delta_net_step
+    projections = normal(2, 1, 768), normal(2, 1, 256), normal(2, 1, 2, *channels), normal(2, 1, 2)
+    yield (
+        block_step.__name__,
+        step,
+        [*projections, normal(2, 768, 4), normal(768, 4), normal(128), normal(2), normal(2, *channels)],
+    )
     yield f"chunk_{family}", whole(f"chunk_{family}"), tokens
     yield f"chunk_{family} + backward", _with_gradients(whole(f"chunk_{family}")), tokens
     yield f"fused_recurrent_{family}", whole(f"fused_recurrent_{family}"), one_token

@@ -1,19 +1,14 @@
 """The public causal convolution, and its decode step."""
 
-from typing import Any
-
 from torch import Tensor
 
 from ..context import CPContext
 from ..runtime.checks import Checks
 from ..runtime.eager import needs_grad
 from . import context_parallel
-from .call import Inputs, Options, check
-from .ops import CONVOLVE, UPDATE
+from .call import Inputs, Options, UpdateInputs, check_update
+from .ops import CONVOLVE, MOST_UPDATE_STATE, UPDATE
 from .torch_route import moved_on
-
-MOST_UPDATE_TOKENS = 16  # the decode kernel takes them one by one
-MOST_UPDATE_STATE = 16
 
 
 def causal_conv1d_fn(
@@ -67,29 +62,49 @@ def causal_conv1d_update(
     bias: Tensor | None = None,
     activation: str | None = None,
     *,
+    state_indices: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    final_state_indices: Tensor | None = None,
+    checkpoint_offsets: Tensor | None = None,
+    checkpoint_indices: Tensor | None = None,
+    num_accepted_tokens: Tensor | None = None,
+    out: Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor:
     """Continue `causal_conv1d_fn` from `conv_state`, and move that on in place.
 
     Args:
         x: `[batch, channels, tokens]`, or `[batch, channels]` for one token.
-        conv_state: `[batch, channels, width - 1 or more]`, the latest inputs, oldest first.
-        weight, bias, activation, backend: as for `causal_conv1d_fn`.
+        conv_state: `[batch, channels, width - 1 or more]`, the latest inputs, oldest first. With `state_indices` it
+            is a pool of any number of rows.
+        weight, bias, activation, cu_seqlens, backend: as for `causal_conv1d_fn`.
+        state_indices, has_initial_state, final_state_indices, checkpoint_offsets, checkpoint_indices: a server's
+            rows, as for `gated_delta_rule_update`.
+        num_accepted_tokens: `[sequences]`, for speculative decoding: how many tokens of each sequence's last call
+            are kept, from 1 to the state's room, which is its length - width + 2. After a longer call, give the room.
+            Each call on such a row must have this argument, as it fills the row from the front.
+        out: a buffer for the result.
 
     Returns:
-        A tensor of x's shape and dtype.
+        A tensor of x's shape and dtype, or `out`. Only a call with none of the keywords but `backend` has gradients.
     """
-    if isinstance(x, Tensor) and x.ndim == 2:
-        return causal_conv1d_update(x[:, :, None], conv_state, weight, bias, activation, backend=backend)[:, :, 0]
-    inputs, options = Inputs(x, weight, bias, conv_state), Options("causal_conv1d_update", activation, 1, backend)
-    if _is_short(x, MOST_UPDATE_TOKENS) and _is_short(conv_state, MOST_UPDATE_STATE) and not needs_grad(*inputs):
-        return UPDATE(inputs, options)[0]  # type: ignore[no-any-return]
-    check(inputs, options, needs_grad=False)
-    before = conv_state.clone()
-    y = CONVOLVE(Inputs(x, weight, bias, before), options)[0]
-    conv_state.copy_(moved_on(before, x))
-    return y  # type: ignore[no-any-return]
+    is_one_token = isinstance(x, Tensor) and x.ndim == 2
+    x, into = (x[:, :, None], out[..., None] if isinstance(out, Tensor) else out) if is_one_token else (x, out)
+    rows = state_indices, has_initial_state, final_state_indices, checkpoint_offsets, checkpoint_indices
+    inputs = UpdateInputs(x, weight, bias, conv_state, cu_seqlens, *rows, num_accepted_tokens, into)
+    options = Options("causal_conv1d_update", activation, 1, backend)
+    is_wide = isinstance(conv_state, Tensor) and conv_state.ndim == 3 and conv_state.shape[2] > MOST_UPDATE_STATE
+    if (is_wide or needs_grad(*inputs[:4])) and all(each is None for each in inputs[4:]):
+        y = _update_by_copying(inputs, options)
+    else:
+        (y,) = UPDATE(inputs, options)
+    return out if out is not None else y[:, :, 0] if is_one_token else y
 
 
-def _is_short(tensor: Any, most: int) -> bool:
-    return isinstance(tensor, Tensor) and tensor.ndim == 3 and tensor.shape[2] <= most
+def _update_by_copying(inputs: UpdateInputs, options: Options) -> Tensor:
+    check_update(inputs, options, needs_grad=False)
+    before = inputs.state.clone()
+    y: Tensor = CONVOLVE(Inputs(inputs.x, inputs.weight, inputs.bias, before), options)[0]
+    inputs.state.copy_(moved_on(before, inputs.x))
+    return y

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from ..runtime.arithmetic import cdiv, next_power_of_2
 from ..runtime.launch import dependent_launch, launch
+from ..runtime.pool import delivered, is_ready_for_output
+from ..runtime.routing import Call
 from ..runtime.tracing import untraced
-from .call import ConvCall, empty_channels_last, span_of
+from .call import ConvCall, Inputs, UpdateCall, empty_channels_last, span_of
 from .kernels.convolution import conv_backward_kernel, conv_forward_kernel
 from .kernels.numbering import NUMBERING_BLOCK, number_tokens
 from .kernels.transpose import conv_transpose_kernel
@@ -25,7 +27,7 @@ class Tiling(NamedTuple):
 
 FORWARD = Tiling(warps=2, thread_channels=4, rows=8, most_tokens=32)
 BACKWARD = Tiling(warps=2, thread_channels=4, rows=4, most_tokens=256)
-UPDATE_CHANNELS = 512  # Four for each thread.
+UPDATE_CHANNELS, UPDATE_WARPS = 512, 4
 TRANSPOSE_BLOCK = 64
 
 
@@ -42,7 +44,7 @@ def _plan(call: ConvCall, tiling: Tiling) -> tuple[int, int, int, dict[str, obje
     return batch * cdiv(tokens, tile_tokens), blocks, tile_tokens, {**constants, "num_warps": tiling.warps}
 
 
-def _filter_constants(call: ConvCall) -> dict[str, Any]:
+def _filter_constants(call: ConvCall | UpdateCall) -> dict[str, Any]:
     return {"W": call.inputs.weight.shape[1], "ACTIVATION": "silu" if call.options.activation else "none"}
 
 
@@ -76,12 +78,18 @@ def _operands(call: ConvCall, numbered: Tensor | None = None) -> list[Tensor | N
     return dense
 
 
-def forward_saving(call: ConvCall) -> tuple[tuple[Tensor], tuple[Tensor | None]]:
-    operands, x, y = _operands(call), _channels_last(call.inputs.x), empty_channels_last(call.inputs.x)
+def _convolve(call: ConvCall, y: Tensor) -> Tensor | None:
+    """Returns `seq_idx`."""
+    operands, x = _operands(call), _channels_last(call.inputs.x)
     tiles, blocks, tile_tokens, constants = _plan(call, FORWARD)
     sizes = x.stride(), x.shape[2], x.shape[1], tile_tokens
     launch(conv_forward_kernel, x.device, (tiles * blocks,), x, *operands, y, *sizes, **constants)
-    return (y,), (None if call.inputs.cu_seqlens is None else operands[3],)
+    return operands[3]
+
+
+def forward_saving(call: ConvCall) -> tuple[tuple[Tensor], tuple[Tensor | None]]:
+    seq_idx = _convolve(call, y := empty_channels_last(call.inputs.x))
+    return (y,), (None if call.inputs.cu_seqlens is None else seq_idx,)
 
 
 def forward(call: ConvCall) -> tuple[Tensor]:
@@ -116,28 +124,45 @@ def backward(call: ConvCall, d_y: Tensor, numbered: Tensor | None = None) -> tup
     return d_x, d_weight, None if inputs.bias is None else totals[-1].to(inputs.bias.dtype), d_state, None, None
 
 
-def update(call: ConvCall) -> tuple[Tensor]:
-    x, weight, bias, state = call.inputs[:4]
-    assert state is not None
-    (batch, channels, tokens), length, y = x.shape, int(state.shape[2]), empty_channels_last(x)
+def _dense(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()
+
+
+def update_into(call: UpdateCall, y: Tensor, is_convolved: bool = False) -> None:
+    """`y` is dense as [B, T, D]. If it `is_convolved`, it lacks only what the states add."""
+    inputs, state = call.inputs, call.inputs.state
+    (_, channels, tokens), length = inputs.x.shape, int(state.shape[2])
     launch(
         conv_update_kernel,
-        x.device,
-        (batch * cdiv(channels, UPDATE_CHANNELS),),
-        x,
+        y.device,
+        (inputs.sequences * cdiv(channels, UPDATE_CHANNELS),),
+        inputs.x,
         state,
-        weight.contiguous(),
-        None if bias is None else bias.contiguous(),
+        *map(_dense, (inputs.weight, inputs.bias, inputs.cu_seqlens, inputs.num_accepted_tokens)),
+        inputs.rows.dense(),
         y,
-        x.stride(),
+        inputs.x.stride(),
         state.stride(),
         tokens,
+        inputs.sequences,
+        state.shape[0],
         channels,
         L=length,
         BD=UPDATE_CHANNELS,
-        BL=next_power_of_2(max(length, int(weight.shape[1]))),
-        DENSE_STATE=state.stride()[1:] == (length, 1),
+        BL=next_power_of_2(max(length, int(inputs.weight.shape[1]))),
+        DENSE_STATE=inputs.num_accepted_tokens is None and state.stride()[1:] == (length, 1),
+        IS_CONVOLVED=is_convolved,
+        num_warps=UPDATE_WARPS,
         **_filter_constants(call),
         **dependent_launch(call.hardware),
     )
-    return (y,)
+
+
+def update(call: UpdateCall) -> tuple[Tensor | None]:
+    inputs, out, is_long = call.inputs, call.inputs.out, call.inputs.may_be_long
+    y = out if out is not None and is_ready_for_output(out.mT, inputs.x) else empty_channels_last(inputs.x)
+    if is_long:
+        from_zero = Inputs(inputs.x, inputs.weight, inputs.bias, None, inputs.cu_seqlens)
+        _convolve(Call(from_zero, call.options, call.hardware), y)
+    update_into(call, y, is_long)
+    return delivered(y, out)

@@ -4,7 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .call import INVALID, PADDING, ConvCall, span_of
+from ..runtime.checks import Checks
+from ..runtime.pool import delivered, visits
+from ..runtime.routing import Call
+from .call import INVALID, PADDING, ConvCall, Inputs, UpdateCall, empty_channels_last, span_of
 
 
 def number_sequences(cu_seqlens: Tensor, tokens: int) -> Tensor:
@@ -49,11 +52,40 @@ def forward(call: ConvCall) -> tuple[Tensor]:
     return (y.to(x.dtype).contiguous().mT,)
 
 
-def update(call: ConvCall) -> tuple[Tensor]:
-    x, state = call.inputs.x, call.inputs.state
-    assert state is not None
-    y = forward(call)
-    state.copy_(moved_on(state, x))
+def _continued(call: UpdateCall, x: Tensor, state: Tensor) -> Tensor:
+    return forward(Call(Inputs(x, call.inputs.weight, call.inputs.bias, state), call.options, call.hardware))[0]
+
+
+def update(call: UpdateCall) -> tuple[Tensor | None]:
+    inputs = call.inputs
+    if inputs.reads_indices:
+        return delivered(_update_pool(call), inputs.out)
+    y = _continued(call, inputs.x, inputs.state)
+    inputs.state.copy_(moved_on(inputs.state, inputs.x))
+    return delivered(y, inputs.out)
+
+
+def _update_pool(call: UpdateCall) -> Tensor:
+    """One sequence at a time, with the indices read on the host."""
+    inputs, pool, checks = call.inputs, call.inputs.state, Checks(call.options.function)
+    found = visits(checks, inputs.rows, pool, (inputs.x.shape[0], inputs.x.shape[2]), inputs.cu_seqlens)
+    accepted = None if inputs.num_accepted_tokens is None else inputs.num_accepted_tokens.tolist()
+    states = []
+    for visit in found:
+        kept = inputs.room if accepted is None or visit.read is None else accepted[visit.sequence]
+        if not 1 <= kept <= inputs.room:
+            checks.refuse(f"num_accepted_tokens[{visit.sequence}]", f"be from 1 to {inputs.room}", kept)
+        row = pool.new_zeros(pool.shape[1:]) if visit.read is None else pool[visit.read]
+        states.append(F.pad(row, (inputs.room - kept, 0))[None, :, : pool.shape[2]])
+    x, y = inputs.x.mT.flatten(0, 1), empty_channels_last(inputs.x).zero_()
+    for visit, state in zip(found, states, strict=True):
+        tokens = x[visit.start : visit.end].mT[None]
+        y.mT.flatten(0, 1)[visit.start : visit.end] = _continued(call, tokens, state)[0].mT
+        if visit.checkpoint is not None:
+            pool[visit.checkpoint] = moved_on(state, tokens[:, :, : visit.offset])[0]
+        if visit.write is not None:
+            spare = 0 if accepted is None else max(inputs.room - tokens.shape[2], 0)
+            pool[visit.write] = F.pad(moved_on(state, tokens)[0, :, spare:], (0, spare))
     return y
 
 

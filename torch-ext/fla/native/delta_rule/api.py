@@ -17,7 +17,7 @@ from ..context import CPContext
 from ..runtime.arithmetic import cdiv
 from ..runtime.checks import Checks, read_bounds
 from . import context_parallel, extra_gates
-from .call import Inputs, Options, Variant
+from .call import Inputs, Options, UpdateInputs, Variant
 from .checks import autocast_dtype
 from .ops import CHUNKED, RECURRENT, UPDATE
 
@@ -200,7 +200,7 @@ def fused_recurrent_gated_delta_rule(
         output_final_state=output_final_state,
     )
     if g is None or gk is not None or gv is not None or not isinstance(beta, Tensor) or beta.ndim == 4:
-        x = Inputs._make([q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens, None, None])
+        x = Inputs._make([q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens])
         return extra_gates.restated(_recurrent, x, gk, gv, options)
     return _recurrent(Inputs(q, k, v, g, beta, A_log, dt_bias, initial_state, cu_seqlens), options)
 
@@ -266,17 +266,29 @@ def gated_delta_rule_update(
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
     token_state_indices: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    final_state_indices: Tensor | None = None,
+    checkpoint_offsets: Tensor | None = None,
+    checkpoint_indices: Tensor | None = None,
+    out: Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor:
-    """A Gated DeltaNet decode step for serving, in place on a pool of states. Returns the output [B, T, HV, V].
+    """Gated DeltaNet for serving: prompts and decode steps, in place on a pool of states. Returns [B, T, HV, V].
 
     Args:
         state: the pool, [rows, HV, K, V], or [rows, HV, V, K] with `state_v_first`.
         state_indices: [N], each sequence's row; by default sequence n has row n. An index that is negative or past
             the pool marks padding, which touches no state and gives a zero output. Sequences may not share a row
             that is written.
+        has_initial_state: [N] booleans. Where false, the sequence starts from zero and its row is not read. It then
+            counts as padding only if it has no row to write either.
+        final_state_indices: [N], the rows to write, in place of `state_indices`.
+        checkpoint_offsets, checkpoint_indices: [N] each. The state after that many of the sequence's tokens, a
+            multiple of 64, also goes to that row, unless it is negative or past the pool.
         token_state_indices: [B, T], for speculative decoding. The state after each token goes to that token's row,
-            unless it is negative or past the pool, and no other row is written.
+            unless it is negative or past the pool, in place of the final state. A sequence to which
+            `final_state_indices` gives a row writes that one instead.
+        out: a buffer for the output.
 
     The other arguments are those of `chunk_gated_delta_rule`.
     """
@@ -291,8 +303,10 @@ def gated_delta_rule_update(
         allow_neg_eigval=allow_neg_eigval,
         state_v_first=state_v_first,
     )
-    x = Inputs(q, k, v, g, beta, A_log, dt_bias, state, cu_seqlens, state_indices, token_state_indices)
-    return _like_values(UPDATE(x, options)[0], v)
+    rows = state_indices, has_initial_state, final_state_indices, checkpoint_offsets, checkpoint_indices
+    x = UpdateInputs(q, k, v, g, beta, A_log, dt_bias, state, cu_seqlens, *rows, token_state_indices, out)
+    (o,) = UPDATE(x, options)
+    return _like_values(o, v) if out is None else out
 
 
 def kda_update(
@@ -315,6 +329,11 @@ def kda_update(
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
     token_state_indices: Tensor | None = None,
+    has_initial_state: Tensor | None = None,
+    final_state_indices: Tensor | None = None,
+    checkpoint_offsets: Tensor | None = None,
+    checkpoint_indices: Tensor | None = None,
+    out: Tensor | None = None,
     backend: str = "auto",
 ) -> Tensor:
     """`gated_delta_rule_update` with the gate of `chunk_kda`."""
@@ -330,8 +349,10 @@ def kda_update(
         lower_bound=lower_bound,
         state_v_first=state_v_first,
     )
-    x = Inputs(q, k, v, g, beta, A_log, dt_bias, state, cu_seqlens, state_indices, token_state_indices)
-    return _like_values(UPDATE(x, options)[0], v)
+    rows = state_indices, has_initial_state, final_state_indices, checkpoint_offsets, checkpoint_indices
+    x = UpdateInputs(q, k, v, g, beta, A_log, dt_bias, state, cu_seqlens, *rows, token_state_indices, out)
+    (o,) = UPDATE(x, options)
+    return _like_values(o, v) if out is None else out
 
 
 def _like_values(o: Tensor, v: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..runtime.pool import Rows
 from ..runtime.routing import Call
 
 
@@ -28,13 +29,39 @@ class Inputs(NamedTuple):
     dt_bias: Tensor | None = None  # HV elements for GDN, HV * K for KDA; None stands for 0
     initial_state: Tensor | None = None  # [N, HV, K, V], or [N, HV, V, K] with `state_v_first`; or an update's pool
     cu_seqlens: Tensor | None = None  # [N + 1], int32 or int64
-    # The rows of an update's pool. A row that is not there is padding.
-    state_indices: Tensor | None = None  # [N]; None stands for row n
-    token_state_indices: Tensor | None = None  # [B, T]; if given, the only rows that are written
 
     @property
     def by_token(self) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
         return self.q, self.k, self.v, self.g, self.beta
+
+
+class UpdateInputs(NamedTuple):
+    """The fields of `Inputs`, with a pool for the initial state, then those of `Rows`, and two more."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    g: Tensor
+    beta: Tensor
+    A_log: Tensor | None
+    dt_bias: Tensor | None
+    state: Tensor
+    cu_seqlens: Tensor | None
+    state_indices: Tensor | None = None
+    has_initial_state: Tensor | None = None
+    final_state_indices: Tensor | None = None
+    checkpoint_offsets: Tensor | None = None
+    checkpoint_indices: Tensor | None = None
+    token_state_indices: Tensor | None = None  # [B, T]
+    out: Tensor | None = None
+
+    @property
+    def plain(self) -> Inputs:
+        return Inputs(*self[:9])
+
+    @property
+    def rows(self) -> Rows:
+        return Rows(*self[9:14])
 
 
 class Options(NamedTuple):
@@ -69,10 +96,23 @@ class Result(NamedTuple):
 
 
 DeltaCall = Call[Inputs, Options]
+UpdateCall = Call[UpdateInputs, Options]
+MOST_RECURRENT_TOKENS = 16  # In an update, a longer sequence is quicker on the chunked kernels.
+
+
+def plain_call(call: UpdateCall) -> DeltaCall:
+    return Call(call.inputs.plain, call.options, call.hardware, route=call.route)
 
 
 def sequence_count(x: Inputs) -> int:
     return x.q.shape[0] if x.cu_seqlens is None else x.cu_seqlens.shape[0] - 1
+
+
+def may_be_long(x: UpdateInputs) -> bool:
+    """Whether the chunked kernels are worth starting. The host does not know the lengths of packed sequences."""
+    if x.token_state_indices is not None and x.final_state_indices is None:
+        return False
+    return x.q.shape[1] > MOST_RECURRENT_TOKENS + (0 if x.cu_seqlens is None else sequence_count(x.plain) - 1)
 
 
 def state_shape(x: Inputs, options: Options) -> tuple[int, int, int]:

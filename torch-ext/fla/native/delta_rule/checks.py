@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from ..runtime.checks import FLOATS, INDICES, Checks
+from ..runtime.pool import check_rows
 from ..runtime.tracing import observed
-from .call import Inputs, Options, Variant, sequence_count, state_shape
+from .call import Inputs, Options, UpdateInputs, Variant, sequence_count, state_shape
 
 LOWEST_SAFE_GATE = -5
 
@@ -99,8 +100,7 @@ def _check_tokens(checks: Checks, x: Inputs, given: Options) -> tuple[Inputs, Op
         if B != 1:
             checks.fail(f"with cu_seqlens, q must have batch size 1, got {B}")
     q, k, v = _in_one_dtype(x.q, x.k, x.v)
-    states = x.initial_state, x.cu_seqlens, x.state_indices, x.token_state_indices
-    return Inputs(q, k, v, x.g, x.beta, A_log, dt_bias, *states), options
+    return Inputs(q, k, v, x.g, x.beta, A_log, dt_bias, x.initial_state, x.cu_seqlens), options
 
 
 def _state_axes(options: Options) -> str:
@@ -118,18 +118,19 @@ def check(x: Inputs, given: Options, needs_grad: bool) -> tuple[Inputs, Options]
     return x, options
 
 
-def check_update(x: Inputs, given: Options, needs_grad: bool) -> tuple[Inputs, Options]:
+def check_update(x: UpdateInputs, given: Options, needs_grad: bool) -> tuple[UpdateInputs, Options]:
     checks = Checks(given.function)
-    x, options = _check_tokens(checks, x, given)
-    pool, shape, axes = checks.tensor("state", x.initial_state, FLOATS), state_shape(x, options), _state_axes(options)
+    plain, options = _check_tokens(checks, x.plain, given)
+    pool = checks.tensor("state", x.state, FLOATS)
     if x.state_indices is None:
-        checks.shape("state", pool, (sequence_count(x), *shape), f"N, {axes}")
+        checks.shape("state", pool, (sequence_count(plain), *state_shape(plain, options)), f"N, {_state_axes(options)}")
     else:
-        checks.shape("state", pool, (*pool.shape[:1], *shape), f"rows, {axes}")
-        checks.tensor("state_indices", x.state_indices, INDICES, (sequence_count(x),), "N")
+        checks.shape("state", pool, (*pool.shape[:1], *state_shape(plain, options)), f"rows, {_state_axes(options)}")
+    check_rows(checks, x.rows, "state", pool, sequence_count(plain))
     if x.token_state_indices is not None:
         checks.tensor("token_state_indices", x.token_state_indices, INDICES, x.q.shape[:2], "B, T")
-    checks.writable("state", pool)
+    if x.out is not None:
+        checks.writable("out", checks.tensor("out", x.out, FLOATS, x.v.shape, "B, T, HV, V"))
     if needs_grad:
         checks.fail("an update in place gives no gradients; call it under torch.no_grad()")
-    return x, options
+    return UpdateInputs._make([*plain, *x.rows, x.token_state_indices, x.out]), options

@@ -1,15 +1,29 @@
 """Tiles and the launch for the decode kernel."""
 
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
 from ..runtime.arithmetic import cdiv, next_power_of_2
 from ..runtime.hardware import Hardware
 from ..runtime.launch import dependent_launch, launch
-from .call import DeltaCall, Inputs, Variant, sequence_count, state_shape
+from ..runtime.pool import Rows
+from .call import DeltaCall, UpdateCall, Variant, plain_call, sequence_count, state_shape
 from .decode_kernel import decode_kernel
 
 SOME_STATES, MANY_STATES = 256, 1024  # At these thresholds, another batch size compiles anew.
+_WARP_SHARE = 2048  # The entries of a whole head's state that one warp holds.
+_MOST_WARPS = 16
+
+
+class GatedNorm(NamedTuple):
+    """An RMS norm of each head's output, times the activation of a gate."""
+
+    gate: Tensor  # [B, T, HV, V]
+    weight: Tensor  # [V], dense
+    eps: float
+    activation: str
 
 
 def _loads_vectors(source: tuple[int, ...], V: int) -> bool:
@@ -42,6 +56,16 @@ def tiling(
     return {"BK": BK, "BV": BV, "num_warps": warps}
 
 
+def holds_a_head(K: int, V: int) -> bool:
+    return next_power_of_2(K) * next_power_of_2(V) <= _MOST_WARPS * _WARP_SHARE
+
+
+def whole_head(K: int, V: int) -> dict[str, int]:
+    """For the norm, which needs all of a head's value channels in one program."""
+    BK, BV = next_power_of_2(K), next_power_of_2(V)
+    return {"BK": BK, "BV": BV, "num_warps": max(BK * BV // _WARP_SHARE, 1)}
+
+
 def _strides(tensor: Tensor) -> tuple[int, ...]:
     """Triton compiles anew when an integer stops being a multiple of 16, as a scalar's strides do with the length."""
     return tensor.stride() if tensor.ndim == 4 else tuple(16 * stride for stride in tensor.stride())
@@ -55,28 +79,48 @@ def _dense(tensor: Tensor | None) -> Tensor | None:
     return tensor if tensor is None else tensor.contiguous()
 
 
-def _decode(call: DeltaCall, o: Tensor, target: Tensor | None, in_place: bool) -> None:
-    x, options = call.inputs, call.options
+class _Pooled(NamedTuple):
+    """What the kernel needs beyond a plain call, when it works in place."""
+
+    rows: Rows
+    token_state_indices: Tensor | None
+    handover: Tensor | None
+    norm: GatedNorm | None
+
+
+def _norm_arguments(norm: GatedNorm | None) -> tuple[Any, ...]:
+    return (None,) * 4 if norm is None else (norm.gate, norm.gate.stride(), norm.weight, norm.eps)
+
+
+def _decode(call: DeltaCall, o: Tensor, target: Tensor | None, pooled: _Pooled | None) -> None:
+    x, options, (rows, token_rows, handover, norm) = call.inputs, call.options, pooled or (Rows(), None, None, None)
     (_, T, H, K), (_, _, HV, V), N = x.q.shape, x.v.shape, sequence_count(x)
     H, HV, K, V, v_first = int(H), int(HV), int(K), int(V), options.state_v_first
     dense = _k_first((HV * K * V, K * V, state_shape(x, options)[2], 1), v_first)
     source = dense if x.initial_state is None else _k_first(x.initial_state.stride(), v_first)
     one_token = x.cu_seqlens is None and T == 1
-    tiles = tiling(call.hardware, N * HV, K, V, v_first, _loads_vectors(source, V), one_token)
+    if norm is None:
+        is_mostly_one = one_token or (x.cu_seqlens is not None and token_rows is None and pooled is not None)
+        tiles = tiling(call.hardware, N * HV, K, V, v_first, _loads_vectors(source, V), is_mostly_one)
+    else:
+        tiles = whole_head(K, V)
     launch(
         decode_kernel,
         x.q.device,
         (N * (HV * cdiv(V, tiles["BV"])),),
         *x.by_token,
-        _dense(x.A_log),
-        _dense(x.dt_bias),
+        *map(_dense, (x.A_log, x.dt_bias)),
         x.initial_state,
-        *map(_dense, (x.cu_seqlens, x.state_indices, x.token_state_indices)),
+        _dense(x.cu_seqlens),
+        rows.dense(),
+        _dense(token_rows),
+        handover,
         target,
         o,
         *map(_strides, x.by_token),
         source,
-        source if in_place else dense,
+        source if pooled else dense,
+        *_norm_arguments(norm),
         T,
         N,
         N if x.initial_state is None else x.initial_state.shape[0],
@@ -90,26 +134,23 @@ def _decode(call: DeltaCall, o: Tensor, target: Tensor | None, in_place: bool) -
         L2NORM=options.l2norm,
         GATE_ACTIVATION=options.gate_activation,
         BETA_SIGMOID=options.beta_limit,
-        IN_PLACE=in_place,
+        NORM_ACTIVATION=None if norm is None else norm.activation,
+        IN_PLACE=pooled is not None,
         ONE_TOKEN=one_token,
         **tiles,
         **dependent_launch(call.hardware),
     )
 
 
-def _new_output(x: Inputs) -> Tensor:
-    """No program writes the tokens that lie outside all sequences."""
-    return x.v.new_empty(x.v.shape) if x.cu_seqlens is None else x.v.new_zeros(x.v.shape)
-
-
 def recurrent(call: DeltaCall) -> tuple[Tensor, Tensor | None, None]:
-    x, final = call.inputs, None
+    x, o, final = call.inputs, call.inputs.v.new_empty(call.inputs.v.shape), None
     if call.options.output_final_state:
         final = x.v.new_empty((sequence_count(x), *state_shape(x, call.options)), dtype=torch.float32)
-    _decode(call, o := _new_output(x), final, in_place=False)
+    _decode(call, o, final, None)
     return o, final, None
 
 
-def update(call: DeltaCall) -> tuple[Tensor]:
-    _decode(call, o := _new_output(call.inputs), call.inputs.initial_state, in_place=True)
-    return (o,)
+def update(call: UpdateCall, o: Tensor, handover: Tensor | None = None, norm: GatedNorm | None = None) -> None:
+    """`o` is dense. With `handover`, the long sequences are only written into that: see `chunk/common/pool.py`."""
+    x = call.inputs
+    _decode(plain_call(call), o, x.state, _Pooled(x.rows, x.token_state_indices, handover, norm))

@@ -3,9 +3,14 @@
 import triton
 import triton.language as tl
 
-from ..device.activations import log_gate, write_strength
+from ..device.activations import activate, log_gate, write_strength
 from ..device.bounds import bounds_are_valid
 from ..device.dependent_launch import wait_for_previous_kernel
+from ..device.pool import fill_outside, fill_tokens, row_or_none, visit_of
+from .call import MOST_RECURRENT_TOKENS
+from .chunk.common.pool import hand_over
+
+_MOST_TOKENS = tl.constexpr(MOST_RECURRENT_TOKENS)
 
 
 @triton.jit
@@ -42,7 +47,7 @@ def _tile(states, strides, row, head, o_k, o_v):
     return states + row * strides[0] + head * strides[1] + offsets
 
 
-@triton.jit(do_not_specialize=["T", "sequences", "rows"])
+@triton.jit(do_not_specialize=["T", "sequences", "pool_rows"])
 def decode_kernel(
     q,
     k,
@@ -53,8 +58,9 @@ def decode_kernel(
     dt_bias,
     source,
     cu_seqlens,
-    state_indices,
+    rows,
     token_state_indices,
+    handover,
     target,
     o,
     q_strides,
@@ -64,9 +70,13 @@ def decode_kernel(
     beta_strides,
     source_strides,
     target_strides,
+    z,
+    z_strides,
+    norm_weight,
+    eps,
     T,
     sequences,
-    rows,
+    pool_rows,
     scale,
     lower_bound,
     H: tl.constexpr,
@@ -79,16 +89,18 @@ def decode_kernel(
     L2NORM: tl.constexpr,
     GATE_ACTIVATION: tl.constexpr,
     BETA_SIGMOID: tl.constexpr,
+    NORM_ACTIVATION: tl.constexpr,
     IN_PLACE: tl.constexpr,
     ONE_TOKEN: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
     """One program takes BV value channels of one head through one sequence's tokens.
 
-    The state comes from a row of `source` (or is zero) and goes to the same row of `target` (or nowhere), or after
-    every token to the row that `token_state_indices` names. The two may be one tensor of `rows` rows: a program
-    reads its tile before it writes, and no other program touches that tile. `o` is contiguous [B, T, HV, V].
-    If `cu_seqlens` is not valid, every result is NaN, and a pool stays as it is.
+    The state comes from a row of `source` (or is zero) and goes to a row of `target` (or nowhere), or after every
+    token to the row that `token_state_indices` names. IN_PLACE, the two are one pool, and `rows` says which: a program
+    reads its tile before it writes, and no other program touches that tile. `o` is contiguous [B, T, HV, V]. With `z`,
+    it gets the gated norm, and BV covers a head. If `cu_seqlens` is not valid, every result is NaN, and a pool stays as
+    it is.
     """
     blocks: tl.constexpr = (V + BV - 1) // BV
     program = tl.program_id(0)
@@ -99,31 +111,41 @@ def decode_kernel(
     m_state = m_k[:, None] & m_v[None, :]
 
     wait_for_previous_kernel(OVERLAP)
-    row, live = sequence, True
-    if state_indices is not None:
-        row = tl.load(state_indices + sequence).to(tl.int64)
-        live = (row >= 0) & (row < rows)
-        m_state &= live
-    if source is None:  # zeros from a load that is masked off: `tl.zeros` would give each thread one long column
-        p_state = _tile(o.to(tl.pointer_type(tl.float32)), source_strides, row, head, o_k, o_v)
-        b_state = tl.load(p_state, m_state & (rows < 0), other=0)
-    else:
-        p_state = _tile(source, source_strides, row, head, o_k, o_v)
-        b_state = tl.load(p_state, m_state, other=0).to(tl.float32)
-
     if cu_seqlens is None:
         batch, start, length = sequence, tl.zeros([], tl.int64), T
     else:
         batch, start = 0, tl.load(cu_seqlens + sequence).to(tl.int64)
         length = tl.load(cu_seqlens + sequence + 1) - start
-        if not bounds_are_valid(cu_seqlens, sequences, T, 128):
-            for token in range(sequence, T, sequences):
-                tl.store(o + (token * HV + head) * V + o_v, float("nan"), m_v)
+    visit = visit_of(rows, sequence, length, pool_rows)
+    writes_tokens = token_state_indices is not None
+    if token_state_indices is not None and rows.final_state_indices is not None:
+        writes_tokens = visit.write < 0
+    m_read, is_long = m_state & (visit.read >= 0), False
+    if handover is not None:
+        is_long = visit.runs & (length > _MOST_TOKENS) & (writes_tokens == 0)
+        m_read &= ~is_long
+    if source is None:  # zeros from a load that is masked off: `tl.zeros` would give each thread one long column
+        p_state = _tile(o.to(tl.pointer_type(tl.float32)), source_strides, visit.read, head, o_k, o_v)
+        b_state = tl.load(p_state, m_state & (pool_rows < 0), other=0)
+    else:
+        b_state = tl.load(_tile(source, source_strides, visit.read, head, o_k, o_v), m_read, other=0).to(tl.float32)
+
+    p_o = o + head * V + o_v
+    if handover is not None:
+        if program % (blocks * HV) == 0:
+            hand_over(handover, sequence, visit, is_long)
+    if cu_seqlens is not None:
+        is_valid = bounds_are_valid(cu_seqlens, sequences, T, 128)
+        fill_outside(p_o, HV * V, m_v, cu_seqlens, sequence, sequences, T, is_valid)
+        if not is_valid:
             if not IN_PLACE and target is not None:
-                tl.store(_tile(target, target_strides, row, head, o_k, o_v), float("nan"), m_state)
+                tl.store(_tile(target, target_strides, sequence, head, o_k, o_v), float("nan"), m_state)
             return
-        if state_indices is not None:
-            m_state &= length > 0  # an empty sequence that pads a batch may name a row that is in use
+    p_o += (batch * T + start) * (HV * V)
+    if IN_PLACE:
+        if is_long | ~visit.runs:
+            fill_tokens(p_o, HV * V, tl.where(visit.runs, 0, length), visit.is_faulty, m_v)
+            return
     tensors, strides = (q, k, v, g, beta), (q_strides, k_strides, v_strides, g_strides, beta_strides)
     at = batch, head // (HV // H), head, o_k, m_k, o_v, m_v
     ahead = _token(tensors, strides, at, start, True if ONE_TOKEN else length > 0, PER_CHANNEL)
@@ -135,6 +157,8 @@ def decode_kernel(
             bias = tl.load(dt_bias + head * K + o_k, m_k, other=0).to(tl.float32)
         else:
             bias = tl.load(dt_bias + head).to(tl.float32)
+    if z is not None:
+        b_weight = tl.load(norm_weight + o_v, m_v, other=0)
     tl.debug_barrier()  # or ptxas starts the state's loads only once q has arrived
 
     for step in range(1 if ONE_TOKEN else length):
@@ -145,6 +169,11 @@ def decode_kernel(
             ahead[2].to(tl.float32),
             ahead[3].to(tl.float32),
         )
+        if z is not None:
+            b_z = _channels(z, z_strides, batch, t, head, o_v, m_v)
+        if rows.checkpoint_indices is not None:
+            if (visit.checkpoint >= 0) & (step == visit.offset):
+                tl.store(_tile(target, target_strides, visit.checkpoint, head, o_k, o_v), b_state, m_state)
         if not ONE_TOKEN:
             ahead = _token(tensors, strides, at, t + 1, step + 1 < length, PER_CHANNEL)
         if GATE_ACTIVATION:
@@ -158,12 +187,18 @@ def decode_kernel(
         b_state += b_k[:, None] * b_u[None, :]
         b_o = tl.sum(b_state * b_q[:, None], 0) * scale
 
-        token = batch * T + t
-        tl.store(o + (token * HV + head) * V + o_v, tl.where(live, b_o, 0), m_v)
+        if z is not None:
+            b_o *= tl.rsqrt(tl.sum(b_o * b_o) / V + eps) * b_weight.to(tl.float32)
+            b_o *= activate(b_z.to(tl.float32), NORM_ACTIVATION)[0]
+        tl.store(p_o, b_o, m_v)
+        p_o += HV * V
         if token_state_indices is not None:
-            token_row = tl.load(token_state_indices + token).to(tl.int64)
-            m_row = m_state & (token_row >= 0) & (token_row < rows)
+            token_row = row_or_none(tl.load(token_state_indices + batch * T + t), pool_rows)
+            m_row = m_state & (token_row >= 0) & writes_tokens
             tl.store(_tile(target, target_strides, token_row, head, o_k, o_v), b_state, m_row)
 
-    if target is not None and token_state_indices is None:
-        tl.store(_tile(target, target_strides, row, head, o_k, o_v), b_state, m_state)
+    if rows.checkpoint_indices is not None:
+        if (visit.checkpoint >= 0) & (length == visit.offset):
+            tl.store(_tile(target, target_strides, visit.checkpoint, head, o_k, o_v), b_state, m_state)
+    if target is not None and (token_state_indices is None or rows.final_state_indices is not None):
+        tl.store(_tile(target, target_strides, visit.write, head, o_k, o_v), b_state, m_state & (visit.write >= 0))

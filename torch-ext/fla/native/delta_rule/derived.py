@@ -8,9 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..runtime import compat
-from ..runtime.checks import Checks
 from ..runtime.eager import without_autocast
-from .call import DeltaCall, Inputs, Result, sequence_count, state_shape
+from .call import DeltaCall, Result, sequence_count, state_shape
 
 Forward = Callable[[DeltaCall], Result]
 
@@ -41,32 +40,3 @@ def state_gradient(forward: Forward, call: DeltaCall, d_o: Tensor) -> Tensor:
     with compat.autograd_enabled(), without_autocast(d_o.device):
         state = call.inputs.initial_state.requires_grad_()
         return torch.autograd.grad(forward(call).o, state, d_o)[0]
-
-
-def update(forward: Forward, call: DeltaCall) -> tuple[Tensor]:
-    """A serving update as a gather, a forward and a scatter for each token. It reads the indices on the host."""
-    x, state = call.inputs, call.inputs.initial_state
-    assert state is not None
-    B, T = x.q.shape[:2]
-    if x.cu_seqlens is not None:
-        Checks(call.options.function).bounds(x.cu_seqlens.tolist(), T)
-    order = torch.arange(sequence_count(x) + 1, device=state.device)
-    bounds = order * T if x.cu_seqlens is None else x.cu_seqlens.long()
-    rows = order[:-1] if x.state_indices is None else x.state_indices.long()
-    live = (rows >= 0) & (rows < len(state)) & (bounds[1:] > bounds[:-1])
-    rows, tokens, ends = rows[live], bounds[:-1][live], bounds[1:][live]
-
-    options = call.options._replace(output_final_state=True)
-    flat = [tensor.flatten(0, 1) for tensor in x.by_token]
-    o, current = x.v.new_zeros(B * T, *x.v.shape[2:]), state[rows]
-    while len(rows):
-        q, k, v, g, beta = (tensor[tokens, None] for tensor in flat)
-        step = forward(replace(call, inputs=Inputs(q, k, v, g, beta, x.A_log, x.dt_bias, current), options=options))
-        assert step.final_state is not None
-        o[tokens], current = step.o[:, 0], step.final_state
-        targets = rows if x.token_state_indices is None else x.token_state_indices.flatten()[tokens].long()
-        written = (targets >= 0) & (targets < len(state))
-        state[targets[written]] = current[written].to(state.dtype)
-        going = tokens + 1 < ends
-        rows, tokens, ends, current = rows[going], tokens[going] + 1, ends[going], current[going]
-    return (o.view(x.v.shape),)

@@ -11,7 +11,7 @@ import torch
 
 from ..runtime import compat
 from . import torch_route
-from .call import DeltaCall, Inputs, Result, Variant, sequence_count
+from .call import MOST_RECURRENT_TOKENS, DeltaCall, Inputs, Result, Variant, sequence_count
 
 DEVICES = ("cuda", "rocm", "xpu")
 MAX_KEY_SIZE = 256
@@ -111,3 +111,8 @@ def _forward(call: DeltaCall, is_chunked: bool) -> Result:
 
 chunked = functools.partial(_forward, is_chunked=True)
 recurrent = functools.partial(_forward, is_chunked=False)
+
+
+def for_any_length(call: DeltaCall) -> Result:
+    is_long = call.inputs.q.shape[1] > MOST_RECURRENT_TOKENS
+    return _forward(call, is_chunked=is_long and not chunked_unsupported(call))

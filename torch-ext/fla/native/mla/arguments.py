@@ -25,6 +25,7 @@ class Sizes(NamedTuple):
 
 class Results(NamedTuple):
     out: Any  # Strided [tokens, heads, latent]
+    out_scale: Any
     lse: Any  # [tokens, heads]
     # The workspace, with a first dimension of kv_heads * lanes * slots. `schedule.py` says what it holds.
     parts: Any  # [..., rows, latent]

@@ -11,6 +11,7 @@ from .splits import MAX_SPLITS
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e5m2)
+OUT_DTYPES = FLOAT_DTYPES + FP8_DTYPES[:2]
 
 
 class Inputs(NamedTuple):
@@ -23,6 +24,7 @@ class Inputs(NamedTuple):
     block_tables: Tensor  # [sequences, pages per sequence]
     q_descale: Tensor | None  # One float32.
     kv_descale: Tensor | None  # One float32.
+    out_scale: Tensor | None = None  # One float32.
 
 
 class Options(NamedTuple):
@@ -51,6 +53,7 @@ class Attention(NamedTuple):
     block_tables: Tensor
     q_descale: Tensor | None
     kv_descale: Tensor | None
+    out_scale: Tensor | None
     scale: float
     causal: bool
     splits: int | None
@@ -125,21 +128,21 @@ def check(inputs: Inputs, options: Options, needs_grad: bool) -> tuple[Inputs, O
     checks = Checks(options.function)
     _check_options(checks, options)
     _check_query_and_cache(checks, inputs, options)
-    q, cache, rope, out, cu_seqlens_q, seqused_k, block_tables, q_descale, kv_descale = inputs
+    q, cache, rope, out, cu_seqlens_q, seqused_k, block_tables, *scales = inputs
     if out is not None:
-        checks.writable("out", checks.tensor("out", out, FLOAT_DTYPES, (*q.shape[:2], options.latent_size)))
+        checks.writable("out", checks.tensor("out", out, OUT_DTYPES, (*q.shape[:2], options.latent_size)))
     sequences = checks.tensor("seqused_k", seqused_k, INDICES, ("sequences",)).shape[0]
     checks.tensor("cu_seqlens_q", cu_seqlens_q, INDICES, (sequences + 1,))
     checks.tensor("block_tables", block_tables, INDICES, (sequences, "pages per sequence"))
     if sequences == 0 and q.shape[0]:
         checks.refuse("seqused_k", f"name a sequence for q's {q.shape[0]} tokens", "none")
-    for name, descale in ("q_descale", q_descale), ("kv_descale", kv_descale):
-        if descale is not None:
-            checks.tensor(name, descale, (torch.float32,), (1,) * getattr(descale, "ndim", 0))
+    for name, scale in zip(Inputs._fields[-3:], scales, strict=True):
+        if scale is not None:
+            checks.tensor(name, scale, (torch.float32,), (1,) * getattr(scale, "ndim", 0))
     if needs_grad:
         for name, tensor in ("q", q), ("kv_buffer", cache), ("kv_buffer", rope), ("out", out):
             if tensor is not None and tensor.requires_grad:
                 remedy = f"call it under torch.no_grad() or detach {name}"
                 checks.fail(f"{name} requires grad, but this op has no backward pass; {remedy}")
-        q_descale, kv_descale = (None if descale is None else descale.detach() for descale in (q_descale, kv_descale))
-    return Inputs(q, cache, rope, out, cu_seqlens_q, seqused_k, block_tables, q_descale, kv_descale), options
+        scales = [None if scale is None else scale.detach() for scale in scales]
+    return Inputs(q, cache, rope, out, cu_seqlens_q, seqused_k, block_tables, *scales), options

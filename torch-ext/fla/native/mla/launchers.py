@@ -18,6 +18,7 @@ from .tiling import WIDE, Tiling, gluon_tiling, triton_tiling, width
 
 MERGE_SHARE = 4096  # the numbers that one program of the merge reads, near enough
 MOST_WORKERS = 3  # of the merge, for each decoding program: more would not fit on an SM at once
+_BYTES = {torch.float8_e4m3fn: torch.uint8, torch.float8_e4m3fnuz: torch.int8}  # See `kernels/fp8.py`.
 
 
 def _gluon_kernel(name: str) -> Any:
@@ -55,7 +56,8 @@ def _compiled_for(
 
 def _workspace(work: Attention, slots: int, static: Static) -> Results:
     return Results(
-        _strided(work.out),
+        _strided(work.out.view(_BYTES[work.out.dtype]) if work.out.dtype in _BYTES else work.out),
+        work.out_scale,
         work.lse,
         work.lse.new_empty((slots, static.rows, static.latent_width)),
         work.lse.new_empty((slots, static.rows)),

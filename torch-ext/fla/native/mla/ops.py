@@ -83,6 +83,6 @@ DECODE = Op(
     ),
     empty_results=empty_results,
     result_count=2,
-    writes="out",
+    writes=("out",),
     is_trivial=_is_trivial,
 )

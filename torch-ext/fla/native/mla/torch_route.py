@@ -61,8 +61,12 @@ def _attend(work: Attention) -> None:
     acc /= mass.clamp(min=1)  # the mass is 0 where no key was seen, and otherwise at least 1
     if work.kv_descale is not None:
         acc *= work.kv_descale.reshape(())
+    if work.out_scale is not None:
+        acc /= work.out_scale.reshape(())
+    if work.out.itemsize == 1:
+        acc.clamp_(torch.finfo(work.out.dtype).min, torch.finfo(work.out.dtype).max)
     out = acc.view(tokens, heads, latent_size).masked_fill_(spoilt[:, None, None], torch.nan)
-    work.out.copy_(out if work.clears else torch.where((owned | spoilt)[:, None, None], out, work.out))
+    work.out.copy_(out if work.clears else torch.where((owned | spoilt)[:, None, None], out, work.out.float()))
     work.lse.copy_((peak + mass.log()).view(tokens, heads).masked_fill_(spoilt[:, None], torch.nan))
 
 

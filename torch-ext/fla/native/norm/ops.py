@@ -31,5 +31,5 @@ NORM = Op(
         Route("torch", takes_anything, torch_route.forward),
     ),
     empty_results=lambda inputs, _: [inputs.x.new_empty(inputs.x.shape)],
-    inlines_torch_route=True,
+    inlines_torch_route=lambda inputs: True,
 )

@@ -54,14 +54,15 @@ class Op:
     routes: Sequence[Route]  # The fastest first, and the torch route last.
     empty_results: Callable[[Any, Any], Tensors]  # From the checked inputs and options, with every route's strides.
     result_count: int = 1
-    writes: str | None = None  # The input that it changes in place.
+    writes: tuple[str, ...] = ()  # The inputs that it changes in place.
     check_values: Callable[[Any], None] = lambda call: None  # These checks read tensors, so they wait until it runs.
     is_trivial: Callable[[Any], bool] = lambda call: False  # A call with nothing to compute takes the torch route.
     empty_gradient: Callable[[str, Tensor], Tensor] = empty_like  # From an input's name and tensor.
     # A check may tell 1 from True or 1.0, which are equal in a replay's key. So the key also has these types.
     option_types: Callable[[Any], object] = lambda options: tuple(map(type, options))
     with_gradients: "Op | None" = None  # It takes the calls that need gradients, if this op has none.
-    inlines_torch_route: bool = False  # Whether a tracer may see through that route, where it is sure to be taken.
+    # Whether a tracer may see through that route with these inputs, where it is sure to be taken.
+    inlines_torch_route: Callable[[Any], bool] = lambda inputs: False
 
     def __post_init__(self) -> None:
         self.is_differentiable = any(route.backward for route in self.routes)
@@ -75,7 +76,7 @@ class Op:
         if is_plain_eager(inputs):
             return replay(self._run, inputs, options, wants_gradients, self.option_types(options))
         inputs, options = self.check(inputs, options, wants_gradients)
-        if self.inlines_torch_route and _takes_torch_route(inputs[0].device, options.backend):
+        if self.inlines_torch_route(inputs) and _takes_torch_route(inputs[0].device, options.backend):
             return self.routes[-1].forward(Call(inputs, options, _UNKNOWN_HARDWARE))
         return _with_none(self.custom_op(*inputs, *flatten(options)))
 
@@ -95,7 +96,7 @@ class Op:
             results = _untraced_call(lambda call: differentiable(route, call, self._traced_backward), call)
         else:
             results = route.forward(call)
-        if self.writes and (written := getattr(inputs, self.writes)) is not None:
+        if written := [tensor for name in self.writes if (tensor := getattr(inputs, name)) is not None]:
             untraced(torch.autograd.graph.increment_version, written)
             if trace := trace_of(written):
                 trace.seal()
@@ -104,13 +105,13 @@ class Op:
     def _register(self) -> None:
         """The route is chosen inside the custom ops, when they run, so every route compiles without a graph break."""
         fields = self.inputs_type._fields
-        tensors = [f"Tensor{'(a!)' * (name == self.writes)}? {name}" for name in fields]
+        tensors = [f"Tensor({name}!)? {name}" if name in self.writes else f"Tensor? {name}" for name in fields]
         kinds = [_SCHEMA_TYPES.get(kind, "str") for kind in self._annotations]
         call = ", ".join([*tensors, *map("{} {}".format, kinds, self.options_type._fields)])
         self.custom_op = torch.library.custom_op(
             add_op_namespace_prefix(self.name),
             lambda *args: _without_none(replay(self._run, *self._unflatten(args), False), args[0]),
-            mutates_args=[self.writes] if self.writes else [],
+            mutates_args=self.writes,
             schema=f"({call}) -> {_returns(self.result_count)}",
         )
         self.custom_op.register_fake(lambda *args: _without_none(self.empty_results(*self._unflatten(args)), args[0]))

@@ -41,7 +41,7 @@ def replay(function: Callable[..., Any], tensors: Sequence[Tensor | None], optio
         return function(tensors, options, *more)
     trace = Trace()
     result = function(getattr(tensors, "_make", tuple)(trace.inputs(tensors)), options, *more)
-    programs[key] = (trace.program(result), *known)
+    programs[key] = (trace.program(result, lambda given: function(given, options, *more)), *known)
     return real(result)
 
 

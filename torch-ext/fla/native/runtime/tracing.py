@@ -47,6 +47,8 @@ class Trace:
         self._clear: dict[int, dict[str, None]] = {}  # The variables for each mask, in order.
         self._count = 0
         self._has_written = False
+        self._has_launched = False
+        self._may_miss_after_a_launch = False
 
     def constant(self, value: Any) -> str:
         if value is None or type(value) in (bool, int):
@@ -81,6 +83,8 @@ class Trace:
         if condition not in self._known:
             assert not self._has_written, "after a write in place, a miss would repeat the write"
             self._known[condition] = True
+            is_late = not self._late_variables.isdisjoint(_VARIABLE.findall(condition))
+            self._may_miss_after_a_launch |= is_late and self._has_launched
             self._add(0, f"if not ({condition}): return MISS", is_optional=False, is_early=True)
 
     def guard_clear(self, name: str, mask: int) -> None:
@@ -102,6 +106,7 @@ class Trace:
 
     def effect(self, code: str) -> str:
         """`code` may read or write any tensor. Returns the variable that has its result."""
+        self._has_launched |= bool(self._launches)
         self._late += self._launches
         self._launches = []
         return self._add(1, code, is_optional=False, is_early=False)[0]
@@ -136,12 +141,15 @@ class Trace:
             t if t is None else TracedTensor(self, n, t, is_input=True) for n, t in zip(names, tensors, strict=True)
         ]
 
-    def program(self, result: Any) -> Program:
+    def program(self, result: Any, function: Program) -> Program:
+        """Where a miss could repeat a write in place, it only tests the early guards, and then calls `function`."""
         for mask, names in self._clear.items():
             self._add(0, f"if ({' | '.join(names)}) & {mask}: return MISS", is_optional=False, is_early=True)
-        kept = [f"return {self.code(result)}"]
+        kept, lines = [f"return {self.code(result)}"], self._early + self._late + self._launches
+        if self._has_written and self._may_miss_after_a_launch:
+            kept, lines = [f"return {self.constant(function)}(tensors)"], self._early
         needed = set(_VARIABLE.findall(kept[0]))
-        for targets, code, is_optional in reversed(self._early + self._late + self._launches):
+        for targets, code, is_optional in reversed(lines):
             if not is_optional or needed.intersection(targets):
                 needed.update(_VARIABLE.findall(code))
                 kept.append(f"{', '.join(targets)} = {code}" if targets else code)
@@ -244,7 +252,10 @@ class TracedTensor(Traced):
         given = [*map(trace.code, args), *(f"{name}={trace.code(keyword)}" for name, keyword in keywords.items())]
         code = f"{self.name}.{method}({', '.join(given)})"
         if method in _FACTS or method in _VIEWS:
-            return trace.pure(code, value, is_early=method in _FACTS)
+            result = trace.pure(code, value, is_early=method in _FACTS)
+            if method == "view" and real(args) == (tuple(value.shape),):  # A view that only checks read is never made.
+                result.shape = args[0]
+            return result
         if method not in _ALLOCATIONS:
             return trace.wrap(trace.effect(code), value)
         new = trace.allocation(code, value)

@@ -1,10 +1,12 @@
-"""The convolution's decode step."""
+"""The convolution's decode step, and its states."""
 
 import triton
 import triton.language as tl
 
 from ...device.activations import activate
+from ...device.bounds import bounds_are_valid
 from ...device.dependent_launch import wait_for_previous_kernel
+from ...device.pool import fill_outside, fill_tokens, visit_of
 
 
 @triton.jit
@@ -16,16 +18,60 @@ def _columns(b_tile: tl.tensor, o_l: tl.tensor, COUNT: tl.constexpr) -> tl.tuple
     return columns
 
 
-@triton.jit(do_not_specialize=["T"])
+@triton.jit
+def _load_state(p_row, strides, o_d, m_d, skipped, L: tl.constexpr, BL: tl.constexpr, DENSE: tl.constexpr):
+    """Its columns, after `skipped` columns of zeros."""
+    if DENSE:  # strides known at compile time make a channel's row one access
+        o_l = tl.arange(0, BL)[None, :]
+        past = _columns(tl.load(p_row + (o_d[:, None] * L + o_l), m_d[:, None] & (o_l < L), 0), o_l, L)
+    else:
+        past, p_row = (), p_row + o_d.to(tl.int64) * strides[1]
+        for j in tl.static_range(L):
+            past += (
+                tl.load(p_row + tl.cast(j - skipped, tl.int64) * strides[2], m_d & (j >= skipped), 0).to(tl.float32),
+            )
+    return past
+
+
+@triton.jit
+def _store_state(p_row, strides, o_d, m_d, skipped, past, BL: tl.constexpr, DENSE: tl.constexpr):
+    """Without its first `skipped` columns, and then zeros."""
+    L: tl.constexpr = len(past)
+    if DENSE:
+        o_l, b_state = tl.arange(0, BL)[None, :], tl.zeros((o_d.shape[0], BL), tl.float32)
+        for j in tl.static_range(L):
+            b_state = tl.where(o_l == j, past[j][:, None], b_state)
+        tl.store(p_row + (o_d[:, None] * L + o_l), b_state, m_d[:, None] & (o_l < L))
+    else:
+        p_row += o_d.to(tl.int64) * strides[1]
+        for j in tl.static_range(L):
+            column = tl.where(j >= skipped, j - skipped, j - skipped + L).to(tl.int64)
+            tl.store(p_row + column * strides[2], tl.where(j >= skipped, past[j], 0.0), m_d)
+
+
+@triton.jit
+def _inputs_before(p_x, stride, end, m_d, L: tl.constexpr):
+    past = ()
+    for j in tl.static_range(L):
+        past += (tl.load(p_x + tl.cast(end - L + j, tl.int64) * stride, m_d, 0).to(tl.float32),)
+    return past
+
+
+@triton.jit(do_not_specialize=["T", "sequences", "pool_rows"])
 def conv_update_kernel(
     x: tl.tensor,
     state: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor | None,
+    cu_seqlens: tl.tensor | None,
+    num_accepted_tokens: tl.tensor | None,
+    rows: tl.tuple,
     y: tl.tensor,
     x_strides: tl.tuple,
     state_strides: tl.tuple,
     T: tl.tensor,
+    sequences: tl.tensor,
+    pool_rows: tl.tensor,
     D: tl.tensor,
     L: tl.constexpr,
     W: tl.constexpr,
@@ -33,32 +79,62 @@ def conv_update_kernel(
     BD: tl.constexpr,
     BL: tl.constexpr,
     DENSE_STATE: tl.constexpr,
+    IS_CONVOLVED: tl.constexpr,
     OVERLAP: tl.constexpr,
 ) -> None:
     """Grid: one program for each sequence and BD channels.
 
-    x and y are [B, D, T], a few tokens. `state` [B, D, L] has the last L inputs, and moves on in place. Any strides.
+    x and y are [B, D, T]. A row of `state` [pool_rows, D, L] has a sequence's last L inputs, and `rows` says which it
+    reads and writes. With `num_accepted_tokens`, a row starts with the W - 2 inputs before the last call's tokens, and
+    then has those, as far as they fit. If y IS_CONVOLVED already, as from zero states, only the first tokens are done.
     """
     blocks = tl.cdiv(D, BD)
-    row = (tl.program_id(0) // blocks).to(tl.int64)
+    sequence = (tl.program_id(0) // blocks).to(tl.int64)
     o_d, o_l = tl.program_id(0) % blocks * BD + tl.arange(0, BD), tl.arange(0, BL)[None, :]
     m_d = o_d < D
-    m_state = m_d[:, None] & (o_l < L)
-    p_x, p_y = x + row * x_strides[0] + o_d.to(tl.int64) * x_strides[1], y + row * T * D + o_d
-    if DENSE_STATE:  # strides known at compile time make a channel's row one access
-        o_state = o_d[:, None] * L + o_l
-    else:
-        o_state = o_d[:, None].to(tl.int64) * state_strides[1] + o_l.to(tl.int64) * state_strides[2]
-    p_state = state + row * state_strides[0] + o_state
     wait_for_previous_kernel(OVERLAP)
-    b_state, b_x = tl.load(p_state, m_state, 0).to(tl.float32), tl.load(p_x, m_d & (T > 0), 0)
-    taps = _columns(tl.load(weight + o_d[:, None] * W + o_l, m_d[:, None] & (o_l < W), 0), o_l, W)
-    past = _columns(b_state, o_l, L)
+    if cu_seqlens is None:
+        batch, start, length = sequence, 0, T
+    else:
+        batch, start = 0, tl.load(cu_seqlens + sequence).to(tl.int64)
+        length = tl.load(cu_seqlens + sequence + 1) - start
+    visit = visit_of(rows, sequence, length, pool_rows)
+    runs, is_faulty, rejected, spare = visit.runs, visit.is_faulty, 0, 0
+    if num_accepted_tokens is not None:
+        ROOM: tl.constexpr = L - W + 2
+        kept = tl.where(visit.read >= 0, tl.load(num_accepted_tokens + sequence), ROOM)
+        is_faulty = is_faulty | (runs & ((kept < 1) | (kept > ROOM)))
+        runs, rejected, spare = runs & ~is_faulty, ROOM - kept, tl.maximum(ROOM - length, 0)
+    if cu_seqlens is not None:
+        is_valid = bounds_are_valid(cu_seqlens, sequences, T, 128)
+        fill_outside(y + o_d, D, m_d, cu_seqlens, sequence, sequences, T, is_valid)
+        if not is_valid:
+            return
+    p_x = x + batch * x_strides[0] + o_d.to(tl.int64) * x_strides[1] + start * x_strides[2]
+    p_y = y + (batch * T + start) * D + o_d
+    if not runs:
+        fill_tokens(p_y, D, length, is_faulty, m_d)
+        return
+    b_x, b_taps = tl.load(p_x, m_d, 0), tl.load(weight + o_d[:, None] * W + o_l, m_d[:, None] & (o_l < W), 0)
+    p_read = state + visit.read * state_strides[0]
+    past = _load_state(p_read, state_strides, o_d, m_d & (visit.read >= 0), rejected, L, BL, DENSE_STATE)
+    taps = _columns(b_taps, o_l, W)
 
-    for t in range(T):
+    if rows.checkpoint_indices is not None:
+        if visit.checkpoint >= 0:
+            saved = past
+            if visit.offset > 0:
+                saved = _inputs_before(p_x, x_strides[2], visit.offset, m_d, L)
+            tl.debug_barrier()
+            _store_state(
+                state + visit.checkpoint * state_strides[0], state_strides, o_d, m_d, 0, saved, BL, DENSE_STATE
+            )
+
+    steps, p_next = tl.minimum(length, L) if IS_CONVOLVED else length, p_x
+    for t in range(steps):
         window = past + (b_x.to(tl.float32),)
-        p_x += x_strides[2]
-        b_x = tl.load(p_x, m_d & (t + 1 < T), 0)
+        p_next += x_strides[2]
+        b_x = tl.load(p_next, m_d & (t + 1 < steps), 0)
         b_z = tl.zeros((BD,), tl.float32)
         if bias is not None:
             b_z = tl.load(bias + o_d, m_d, 0).to(tl.float32)
@@ -67,8 +143,10 @@ def conv_update_kernel(
         tl.store(p_y, activate(b_z, ACTIVATION)[0], m_d)
         p_y += D
         past = window[1:]
+    if IS_CONVOLVED:
+        if length > L:
+            past = _inputs_before(p_x, x_strides[2], length, m_d, L)
 
-    for j in tl.static_range(L):
-        b_state = tl.where(o_l == j, past[j][:, None], b_state)
     tl.debug_barrier()  # in some layouts, the thread that stores a column is not the only one that read it
-    tl.store(p_state, b_state, m_state)
+    p_write = state + visit.write * state_strides[0]
+    _store_state(p_write, state_strides, o_d, m_d & (visit.write >= 0), spare, past, BL, DENSE_STATE)

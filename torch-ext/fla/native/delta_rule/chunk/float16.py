@@ -63,7 +63,7 @@ def _times(x: Any, factors: Tensor, slot: Any) -> Any:
         return None
     out, width = x.new_empty(x.shape), int(x.shape[-1])
     tensors, grid = (x.contiguous(), factors, out), (cdiv(x.numel(), _BLOCK),)
-    launch(scaling.multiply, x.device, grid, *tensors, x.numel() // width, slot.value, WIDTH=width, BLOCK=_BLOCK)
+    launch(scaling.apply_factor, x.device, grid, *tensors, x.numel() // width, slot.value, WIDTH=width, BLOCK=_BLOCK)
     return out
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from ...runtime.launch import launch
 from ..call import Inputs
 from .arguments import strided
+from .common.pool import Pool
 from .common.states import Scanned
 from .plan import Plan
 from .tables import Tables
@@ -24,6 +25,7 @@ class Job(NamedTuple):
     work: Workspace
     scale: float
     v_first: bool
+    pool: Pool | None = None  # With this, the initial state is a pool of any type, and is also a scan's end.
 
     @property
     def tokens(self) -> int:
@@ -106,6 +108,7 @@ def launch_scan(kernel: Any, job: Job, scan: Scan, tiling: Tiling, tensors: Sequ
         (plan.segments * (plan.heads.HV * plan.heads.padded_value_size // tiling.rows),),
         *tensors,
         *(unused if states is None else states for states in (scan.start, scan.segment_starts, scan.end)),
+        job.pool,
         job.tables.segments,
         job.tokens,
         plan.span,

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..call import DeltaCall, Inputs, Result, Variant
 from . import float16, split, workspace
+from .common.pool import Pool
 from .common.states import Scanned
 from .kernel_set import Gradients, Job, KernelSet, Scan
 from .plan import CHUNK, Plan, make_plan
@@ -71,9 +72,10 @@ def _job(call: DeltaCall, x: Inputs, plan: Plan, tables: Tables, work: Workspace
     return Job(x, plan, tables, work, call.options.scale, call.options.state_v_first)
 
 
-def _prepared(kernels: KernelSet, call: DeltaCall, x: Inputs, plan: Plan) -> Job:
+def _prepared(kernels: KernelSet, call: DeltaCall, x: Inputs, plan: Plan, pool: Pool | None = None) -> Job:
     work = workspace.allocate(plan, x.q, is_used=kernels.prepare is not None or plan.backward)
-    job = _job(call, x, plan, make_tables(plan, x.cu_seqlens, x.q.shape[1]), work)
+    tables = make_tables(plan, x.cu_seqlens, x.q.shape[1], None if pool is None else pool.handover)
+    job = _job(call, x, plan, tables, work)._replace(pool=pool)
     if kernels.prepare is not None:
         kernels.prepare(job)
     return job
@@ -103,6 +105,16 @@ def forward_saving(call: DeltaCall) -> tuple[Result, tuple[Tensor | None, ...]]:
     scales the inputs, and so cannot use what the forward found. The results have the same bits either way."""
     is_worth_it = call.options.variant is Variant.GDN or call.options.disable_recompute
     return _forward(call, may_save=is_worth_it and call.inputs.q.dtype != torch.float16)
+
+
+def in_place(call: DeltaCall, handover: Tensor, o: Tensor) -> None:
+    """For the sequences that the decode kernel has handed over. The call's initial state is the pool."""
+    plan, pool = make_plan(call, in_place=True), call.inputs.initial_state
+    assert pool is not None
+    kernels, x = _kernel_set(call, plan), _dense_where_needed(call.inputs._replace(initial_state=None))
+    x = float16.with_unit_keys(x, plan)._replace(initial_state=pool)
+    job = _prepared(kernels, call, x, plan, Pool(handover, pool.stride(0)))
+    kernels.scan(job, Scan(x.v, pool, split.forward_starts(kernels, job)[0], end=pool, out=o))
 
 
 def _backward(
@@ -156,7 +168,7 @@ def backward(call: DeltaCall, d_o: Tensor | None, d_final: Tensor | None, _: Non
         totals, channels = found.parameter_sums.sum(0), plan.heads.key_size
         d_a_log = None if x.A_log is None else totals[:, 0, :channels].sum(1)
         d_bias = None if x.dt_bias is None else totals[:, 1, :channels].contiguous().view(-1)
-    return found.d_q, found.d_k, d_v, found.d_g, found.d_beta, d_a_log, d_bias, d_initial, None, None, None
+    return found.d_q, found.d_k, d_v, found.d_g, found.d_beta, d_a_log, d_bias, d_initial, None
 
 
 def _for_summaries(call: DeltaCall, backward: bool) -> tuple[KernelSet, Job]:

@@ -13,6 +13,7 @@ from ...runtime.hardware import Hardware
 from ..call import DeltaCall, Variant
 
 CHUNK = 64  # tokens
+_SHORTEST_PROMPT = 256  # tokens, on average
 _FEWEST_SEGMENTS = 6  # Summarising a segment costs more than scanning it, so a coarser split gains nothing.
 
 
@@ -89,7 +90,7 @@ def override(**choices: Any) -> Iterator[None]:
         replay.programs.clear()
 
 
-def make_plan(call: DeltaCall, backward: bool = False) -> Plan:
+def make_plan(call: DeltaCall, backward: bool = False, in_place: bool = False) -> Plan:
     x, options = call.inputs, call.options
     card = dataclasses.replace(call.hardware, sm_count=_override.sm_count or call.hardware.sm_count)
     (B, T, _, _), (H, K, HV, V) = x.q.shape, map(int, (*x.q.shape[2:], *x.v.shape[2:]))
@@ -114,7 +115,9 @@ def make_plan(call: DeltaCall, backward: bool = False) -> Plan:
         slots, segments = chunks + sequences - 1, segments + sequences - 1
     fills_gpu = _override.fills_gpu
     if fills_gpu is None:
-        fills_gpu = may_split or sequences * HV * (heads.padded_value_size // 64) > card.sm_count
+        # A server's batch of many short sequences is mostly decode steps, which do not come here.
+        walks = 1 if in_place and x.cu_seqlens is not None and _SHORTEST_PROMPT * sequences > T else sequences
+        fills_gpu = may_split or walks * HV * (heads.padded_value_size // 64) > card.sm_count
     # Fusing pays only on a full GPU, and rounds differently. Without the time split, the batch may change no bit.
     may_fuse = fills_gpu and options.time_split and not may_split and not options.return_intermediate_states
     counts = sequences, slots, span, segments, summaries

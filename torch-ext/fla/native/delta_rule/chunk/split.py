@@ -45,6 +45,7 @@ def _chain(
         summary.offsets,
         blocks_for(plan.hardware, new_maps(job, 0) if maps is None else maps, heads.padded_key_size),
         summary.offsets if start is None else start,
+        job.pool,
         starts,
         totals,
         job.tables.segments,

@@ -20,13 +20,13 @@ class Tables(NamedTuple):
     segments: Tensor | None = None
 
 
-def make_tables(plan: Plan, cu_seqlens: Tensor | None, tokens: int) -> Tables:
+def make_tables(plan: Plan, cu_seqlens: Tensor | None, tokens: int, handover: Tensor | None = None) -> Tables:
     if cu_seqlens is None:
         return Tables()
     sizes = plan.chunks * TABLE_FIELDS.value, plan.segments * TABLE_FIELDS.value
     tables = Tables(*(cu_seqlens.new_empty((size,), dtype=torch.int32) for size in sizes))
     grid, counts = (cdiv(plan.chunks, kernels.SLOT_BLOCK.value), 2), (plan.span, plan.chunks, plan.segments)
-    launch(kernels.fill_tables, cu_seqlens.device, grid, cu_seqlens, *tables, plan.sequences, tokens, *counts)
+    launch(kernels.fill_tables, cu_seqlens.device, grid, cu_seqlens, handover, *tables, plan.sequences, tokens, *counts)
     return tables
 
 

@@ -6,8 +6,10 @@ cannot reach latent attention or the model's inputs, which have no hook.
 
 from torch import nn
 
+from .... import layers
 from ..upstream import patch
 from . import survey
+from .blocks import WholeBlock
 from .checked_models import family
 from .context_parallel import Attention, Head
 from .guards import Backbone, Block, UpstreamBackbone
@@ -36,6 +38,8 @@ def _guards(findings: list[Finding], ours: list[Finding]) -> list[tuple[Finding,
 def _role(finding: Finding) -> Role | None:
     if finding.layer:
         return Replacement(finding.layer)
+    if finding.is_whole_block:
+        return WholeBlock(str(family(finding.module)), layers.FusedRMSNormGated)
     if finding.functions and (finding.obstacle or hook_of(finding.module)):
         return Block(finding.obstacle)
     return None
@@ -103,6 +107,7 @@ def kernelize(model: nn.Module) -> Report:
     guards = _guards(findings, ours)
     report = Report(
         replaced={f.name: [layer.__name__ for layer in f.layers] for f in ours if f.layers},
+        whole_blocks=[f.name for f in ours if f.is_whole_block],
         left_alone=left_alone,
         packing=_about_packing(findings, guards),
         process_wide=any(f.functions and shared_functions(f.module) for f in ours),

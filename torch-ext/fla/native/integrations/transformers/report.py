@@ -15,12 +15,15 @@ class Report:
     packing: str = ""  # what becomes of a packed batch
     process_wide: bool = False  # older releases of `kernels` share a hooked function among all models of a class
     upstream: str | None = None  # the version of the installed flash-linear-attention, if the model runs through that
+    whole_blocks: list[str] = field(default_factory=list)  # the modules of which only the projections are left
     _undos: list[Undo] = field(default_factory=list, repr=False)
 
     def __str__(self) -> str:
         counts = Counter(layer for names in self.replaced.values() for layer in names)
         lines = [f"Switched {len(self.replaced)} modules{' to these layers:' if counts else '.'}"]
         lines += [f"{count:>5} × {layer}" for layer, count in counts.items()]
+        if self.whole_blocks:
+            lines.append(f"{len(self.whole_blocks)} blocks run whole, and decode in place on their cache.")
         by_reason = defaultdict(list)
         for name, reason in self.left_alone.items():
             by_reason[reason].append(name or "the model")
@@ -41,3 +44,4 @@ class Report:
         while self._undos:
             self._undos.pop()()
         self.replaced, self.left_alone, self.packing, self.process_wide, self.upstream = {}, {}, "", False, None
+        self.whole_blocks = []

@@ -45,6 +45,11 @@ def is_switched(target: nn.Module) -> bool:
     return hasattr(type(target), "unswitched_class")
 
 
+def is_wrapped(module: nn.Module) -> bool:
+    """Whether the instance had a `forward` of its own, which must still be called."""
+    return _WRAPPED in module.__dict__
+
+
 def own_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     """Run what the module would run if it were not switched."""
     wrapped = getattr(module, _WRAPPED, None)

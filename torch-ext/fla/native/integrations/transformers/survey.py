@@ -9,6 +9,7 @@ from torch import nn
 from .... import layers
 from ..upstream.users import functions_called_by
 from . import latent_attention
+from .checked_blocks import is_checked
 from .checked_models import LATENT_ATTENTION, PACKABLE, defining_class, family
 from .guards import Backbone
 from .hooked_functions import functions_of, hook_of, shared_functions, source_of
@@ -36,6 +37,7 @@ class Finding:
     layer: Layer | None = None  # replaces the module's `forward`
     functions: list[tuple[nn.Module, Layer]] = field(default_factory=list)  # each hooked function that it calls
     upstream_functions: list[str] = field(default_factory=list)  # those of pip's `fla` that it calls, and we have
+    is_whole_block: bool = False  # we run all of it but its projections
     left_alone: str | None = None
     obstacle: str | None = None  # names the module, if packed sequences would mix in it
 
@@ -97,6 +99,7 @@ def examine(name: str, module: nn.Module) -> Finding:
     finding.functions = [(f, _fitting(BY_HOOK[hook_of(f)], f, name)) for f in functions if hook_of(f) in BY_HOOK]
     finding.upstream_functions = functions_called_by(defining_class(module))
     has_delta_rule = any(hook_of(function) in _DELTA_RULE_HOOKS for function in functions)
+    finding.is_whole_block = has_delta_rule and is_checked(module)
     if hook_of(module) in BY_HOOK:
         finding.layer = _fitting(BY_HOOK[hook_of(module)], module, name)
     elif hasattr(module, "kv_b_proj"):

@@ -22,16 +22,34 @@ def upcast(x, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def _largest(x):
-    return tl.max(tl.abs(x.to(tl.float32)), 1)
+def to_bytes(x, DTYPE: tl.constexpr):
+    """The way back from float32, to the nearest even value and at most the largest. Few cards have a cast for it."""
+    HAS_ONE_ZERO: tl.constexpr = DTYPE.is_int_signed()
+    LEAST_EXPONENT: tl.constexpr = 120 if HAS_ONE_ZERO else 121  # Of a normal number, with float32's bias.
+    size = tl.minimum(tl.abs(x), 240.0 if HAS_ONE_ZERO else 448.0)
+    exponent = tl.maximum(size.to(tl.int32, bitcast=True) >> 23, LEAST_EXPONENT)
+    anchor = exponent + 20 << 23  # In a sum with this number, float32 keeps the three bits that FP8 has.
+    steps = (size + anchor.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - anchor
+    code, sign = (exponent - LEAST_EXPONENT << 3) + steps, x.to(tl.int32, bitcast=True) >> 24 & 0x80
+    if HAS_ONE_ZERO:
+        sign = tl.where(code == 0, 0, sign)
+    return tl.where(x == x, code | sign, 0x80 if HAS_ONE_ZERO else 0x7F).to(DTYPE)
 
 
 @triton.jit
-def fit_query(latent, rope, CACHE: tl.constexpr):
+def largest_of(latent, rope):
+    """In each of some rows of q."""
+    return tl.maximum(tl.max(tl.abs(latent.to(tl.float32)), 1), tl.max(tl.abs(rope.to(tl.float32)), 1))
+
+
+@triton.jit
+def fit_query(latent, rope, CACHE: tl.constexpr, largest=None):
     """Both parts of some rows of q in the products' type, and each row's factor for its scores."""
     if CACHE.primitive_bitwidth == 8 and latent.dtype == tl.bfloat16:
+        if largest is None:
+            largest = largest_of(latent, rope)
         # A row's largest value goes to between 2¹⁴ and 2¹⁵, so all within 2³¹ of it keep every bit.
-        exponent = tl.maximum(tl.maximum(_largest(latent), _largest(rope)).to(tl.int32, bitcast=True) >> 23, 15)
+        exponent = tl.maximum(largest.to(tl.int32, bitcast=True) >> 23, 15)
         up = ((268 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]
         latent, rope = (latent * up).to(tl.float16), (rope * up).to(tl.float16)
         factor = ((exponent - 14) << 23).to(tl.float32, bitcast=True)[:, None]

@@ -93,8 +93,8 @@ def new_ring(buffers, ARCH: gl.constexpr, STATIC: gl.constexpr):
 
 
 @gluon.jit
-def next_stage(stage, STATIC: gl.constexpr):
-    return gl.where(stage == STATIC.stages - 1, 0, stage + 1)
+def next_stage(stage, ring):
+    return gl.where(stage == ring.shape[0] - 1, 0, stage + 1)
 
 
 @gluon.jit
@@ -156,7 +156,7 @@ def attend_piece(buffers, piece, ARCH: gl.constexpr, STATIC: gl.constexpr):
         tl.debug_barrier()  # every warp is done with the tile
         fetch(latent, rope, buffers, piece, refill, pages, ARCH, STATIC)
         is_bad |= schedule.is_outside(piece, pages[0])
-        stage, pages = next_stage(stage, STATIC), next_pages
+        stage, pages = next_stage(stage, latents), next_pages
     ARCH.wait(0)
 
     peak, mass = gl.convert_layout(peak, BY_ROW), gl.convert_layout(gl.sum(mass, 1), BY_ROW)

@@ -22,6 +22,7 @@ import triton.language as tl
 
 from ...device.dependent_launch import wait_for_previous_kernel
 from ...runtime import compat
+from . import fp8
 
 # A record's fields. PIECES is 0 in a slot that this call has not used.
 PIECES, RANK, FIRST_PROGRAM, FIRST_SLOT, FIRST_ROW, ROWS = map(tl.constexpr, range(6))
@@ -330,6 +331,10 @@ def log_sum(peak, mass):
 def store_result(results, row, channel, mean, mask, STATIC: tl.constexpr):
     token, head = token_and_head(row, STATIC)
     out = results.out
+    if results.out_scale is not None:
+        mean /= tl.load(results.out_scale)
+    if out.base.dtype.element_ty.is_int():
+        mean = fp8.to_bytes(mean, out.base.dtype.element_ty)
     p_row = out.base + token * out.strides[0] + head * out.strides[1]
     tl.store(p_row + channel.to(tl.int64) * out.strides[2], mean, mask & (channel < STATIC.latent))
 

@@ -11,6 +11,7 @@ import triton.language as tl
 from ....device.dependent_launch import wait_for_previous_kernel
 from . import records
 from .places import CHUNK, find_segment
+from .pool import starting_row
 from .states import state_tile, summary_entries
 from .steps import dot, halves
 
@@ -28,6 +29,7 @@ def chain(
     Offsets,
     Maps,
     Start,
+    pool,
     Starts,
     Totals,
     Segments,
@@ -44,8 +46,8 @@ def chain(
 
     A packed batch has programs for each slot that may hold a summary, and those of a sequence's first segment do its
     work. Offsets is [summaries, HV, padded V, padded K], and Maps has a map for each of those. Start has a state for
-    each sequence. It writes either Starts, the state at which each segment starts; or Totals, each whole sequence's
-    summary.
+    each sequence, or is a `pool`. It writes either Starts, the state at which each segment starts; or Totals, each
+    whole sequence's summary.
     """
     wait_for_previous_kernel(OVERLAP)
     HEIGHT: tl.constexpr = HEADS.padded_value_size if REVERSE else HEADS.padded_value_size + HEADS.padded_key_size
@@ -61,8 +63,11 @@ def chain(
     index = (first + count - 1 if REVERSE else first) * HEADS.HV + hv
     BK: tl.constexpr = HEADS.padded_key_size
     if Totals is None:
+        if pool is not None:
+            Start, has_start = starting_row(Start, pool, sequence)
+            own = hv
         p_state, m_state = state_tile(Start, own, row, CHAIN_ROWS, V_FIRST, HEADS)
-        s = tl.load(p_state, m_state & (has_start != 0), 0.0)
+        s = tl.load(p_state, m_state & (has_start != 0), 0.0).to(tl.float32)
         tl.store(state_tile(Starts, index, row, CHAIN_ROWS, V_FIRST, HEADS)[0], s, m_state)
         count -= 1
     else:

@@ -53,6 +53,12 @@ def later(at, chunks):
 
 
 @triton.jit
+def part_of(segment, first, end):
+    """Its chunks first:end."""
+    return Segment(later(segment.start, first), segment.first_chunk + first, end - first, segment.hv, segment.row)
+
+
+@triton.jit
 def chunk_at(segment, step, REVERSE: tl.constexpr, HEADS: tl.constexpr):
     """The place and the record of a step's chunk. Past the last step, no token is left."""
     start, first_chunk, chunks, hv, _ = segment

@@ -102,7 +102,7 @@ def choose_factors(Sizes, Factors, UNIT_KEYS: tl.constexpr):
 
 
 @triton.jit(do_not_specialize=["rows", "slot"])
-def multiply(X, Factors, Out, rows, slot, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
+def apply_factor(X, Factors, Out, rows, slot, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     """Out = X * Factors[slot], both dense [rows, WIDTH]. One program for each BLOCK elements."""
     element = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     exists = element < tl.cast(rows, tl.int64) * WIDTH

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from ....device.bounds import bounds_are_valid
 from ....device.dependent_launch import wait_for_previous_kernel
+from . import pool
 from .places import CHUNK, TABLE_FIELDS
 
 SLOT_BLOCK = tl.constexpr(64)
@@ -14,43 +15,49 @@ _WIDE_BLOCK = tl.constexpr(1024)
 
 
 @triton.jit
-def _bounds(CuSeqlens, sequence, sequences, valid):
-    """The start and the length. If `cu_seqlens` is not valid, every sequence is empty."""
-    start = tl.load(CuSeqlens + sequence, (sequence < sequences) & valid, 0)
-    end = tl.load(CuSeqlens + sequence + 1, (sequence < sequences) & valid, 0)
+def _bounds(CuSeqlens, Handover, sequence, sequences, valid):
+    """The start and the length. If `cu_seqlens` is not valid, every sequence is empty, as is one that is done."""
+    counts = (sequence < sequences) & valid
+    start, end = tl.load(CuSeqlens + sequence, counts, 0), tl.load(CuSeqlens + sequence + 1, counts, 0)
+    if Handover is not None:
+        end = tl.where(pool.is_long(Handover, sequence, counts), end, start)
     return start.to(tl.int32), (end - start).to(tl.int32)
 
 
 @triton.jit
-def _split_segments(CuSeqlens, sequences, span, valid):
+def _split_segments(CuSeqlens, Handover, sequences, span, valid):
     """How many segments belong to sequences that have several."""
     counts = tl.zeros((_WIDE_BLOCK,), tl.int32)
     for block in range(0, sequences, _WIDE_BLOCK):
-        own = tl.cdiv(_bounds(CuSeqlens, block + tl.arange(0, _WIDE_BLOCK), sequences, valid)[1], span * CHUNK)
+        own = tl.cdiv(
+            _bounds(CuSeqlens, Handover, block + tl.arange(0, _WIDE_BLOCK), sequences, valid)[1], span * CHUNK
+        )
         counts += tl.where(own > 1, own, 0)
     return tl.sum(counts)
 
 
 @triton.jit(do_not_specialize=["sequences", "n_tokens", "span", "chunks", "segments"])
-def fill_tables(CuSeqlens, Chunks, Segments, sequences, n_tokens, span, chunks, segments):
+def fill_tables(CuSeqlens, Handover, Chunks, Segments, sequences, n_tokens, span, chunks, segments):
     """Grid (blocks of slots, 2): fills the chunk table, or on the second axis the segment table.
 
     A row is (sequence, first token, tokens left, first chunk, place in the sequence). An empty sequence has no chunk
-    but one segment, which passes its state through. The segments of split sequences come first, so that only those
-    need buffers for their summaries, and so that the longest work starts first.
+    but one segment, which passes its state through; with the Handover of `pool.py`, it has neither. The segments of
+    split sequences come first, so that only those need buffers for their summaries, and the longest work starts first.
     """
     in_segments, valid = tl.program_id(1) == 1, bounds_are_valid(CuSeqlens, sequences, n_tokens, _WIDE_BLOCK)
     size = tl.where(in_segments, span, 1)
     slot = tl.program_id(0) * SLOT_BLOCK + tl.arange(0, SLOT_BLOCK)
-    front = tl.where(in_segments, _split_segments(CuSeqlens, sequences, span, valid), 0)
+    front = tl.where(in_segments, _split_segments(CuSeqlens, Handover, sequences, span, valid), 0)
     in_front = slot < front
     rank = tl.where(in_front, slot, slot - front)  # among the slots of its own part of the table
     owner, first_rank, first_chunk = tl.zeros_like(slot), tl.zeros_like(slot), tl.zeros_like(slot)
     front_before, back_before = 0, 0
     for block in range(0, sequences, SLOT_BLOCK):
         sequence = block + tl.arange(0, SLOT_BLOCK)
-        own_chunks = tl.cdiv(_bounds(CuSeqlens, sequence, sequences, valid)[1], CHUNK)
-        own = tl.where(sequence < sequences, tl.maximum(tl.cdiv(own_chunks, size), in_segments.to(tl.int32)), 0)
+        own_chunks = tl.cdiv(_bounds(CuSeqlens, Handover, sequence, sequences, valid)[1], CHUNK)
+        own = tl.cdiv(own_chunks, size)
+        if Handover is None:
+            own = tl.where(sequence < sequences, tl.maximum(own, in_segments.to(tl.int32)), 0)
         own_front = tl.where(in_segments & (own > 1), own, 0)
         own_back = own - own_front
         front_end, back_end = front_before + tl.cumsum(own_front), back_before + tl.cumsum(own_back)
@@ -59,7 +66,7 @@ def fill_tables(CuSeqlens, Chunks, Segments, sequences, n_tokens, span, chunks, 
         first_rank += tl.sum(tl.where(passed, tl.where(in_front[:, None], own_front[None, :], own_back[None, :]), 0), 1)
         first_chunk += tl.sum(tl.where(passed, own_chunks[None, :], 0), 1)
         front_before, back_before = front_before + tl.sum(own_front), back_before + tl.sum(own_back)
-    start, length = _bounds(CuSeqlens, owner, sequences, valid)
+    start, length = _bounds(CuSeqlens, Handover, owner, sequences, valid)
     place = tl.where(owner < sequences, rank - first_rank, -1)
     left = tl.where(owner < sequences, length - place * size * CHUNK, 0)
     row = (owner, start + place * size * CHUNK, left, first_chunk + place * size, place)

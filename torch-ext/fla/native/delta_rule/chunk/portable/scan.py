@@ -3,7 +3,8 @@
 import triton
 import triton.language as tl
 
-from ..common.places import CHUNK, Segment, find_segment
+from ..common.places import CHUNK, Segment, find_segment, part_of
+from ..common.pool import is_long, leg_chunks, leg_row, legs_of, starting_row
 from ..common.states import state_tile, summary_entries
 from ..common.steps import halves
 from .walk import walk_backward, walk_forward, walk_map
@@ -24,6 +25,7 @@ def scan(
     Start,
     SegmentStarts,
     End,
+    pool,
     Segments,
     n_tokens,
     span,
@@ -39,7 +41,8 @@ def scan(
 
     Q, K, V and O are by token; in reverse, V is dO and O is dV. States and Errors are as in `walk_forward`. Start and
     End have a state for each sequence, and SegmentStarts for each segment of a split one. Whether they are used is
-    decided at run time, so that neither an initial state nor the time split costs a compilation.
+    decided at run time, so that neither an initial state nor the time split costs a compilation. With `pool`, Start
+    and End are that pool.
     """
     BLOCKS: tl.constexpr = HEADS.padded_value_size // BV
     index, row = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * BV
@@ -49,20 +52,41 @@ def scan(
         return
     segment = Segment(at, first_chunk, tl.minimum(tl.cdiv(at.left, CHUNK), span), hv, row)
     is_split = (place > 0) | (at.left > span * CHUNK)
-    source, source_index = tl.where(is_split, SegmentStarts, Start), tl.where(is_split, index, sequence * HEADS.HV + hv)
-    p_state, m_state = state_tile(tl.multiple_of(source, 16), source_index, row, BV, V_FIRST, HEADS)
-    s = tl.load(p_state, m_state & (is_split | (has_start != 0)), 0.0)
-    if REVERSE:
-        s = walk_backward(s, segment, Q, K, V, Mixers, Inverses, Scales, Tiles, O, States, HEADS, STAGES)
-        ends = place == 0
+    if pool is not None:
+        if not is_long(pool.handover, sequence, True):
+            return
+        if is_split:
+            p_split, m_split = state_tile(SegmentStarts, index, row, BV, V_FIRST, HEADS)
+            s = tl.load(p_split, m_split, 0.0)
+        else:
+            source, has_row = starting_row(Start, pool, sequence)
+            p_start, m_start = state_tile(source, hv, row, BV, V_FIRST, HEADS)
+            s = tl.load(p_start, m_start & has_row, 0.0).to(tl.float32)
+        legs = legs_of(pool, sequence, at, place, span)
+        for leg in tl.range(legs.first, 2, disable_licm=True):
+            first, end = leg_chunks(legs, leg, segment.chunks)
+            part = part_of(segment, first, end)
+            s = walk_forward(s, part, Q, K, V, Mixers, Inverses, Scales, Tiles, O, None, None, HEADS, STAGES, V_FIRST)
+            target, writes = leg_row(End, legs, leg)
+            if writes:
+                p_end, m_end = state_tile(target, hv, row, BV, V_FIRST, HEADS)
+                tl.store(p_end, s, m_end)
     else:
-        s = walk_forward(
-            s, segment, Q, K, V, Mixers, Inverses, Scales, Tiles, O, States, Errors, HEADS, STAGES, V_FIRST
-        )
-        ends = at.left <= span * CHUNK
-    if ends & (has_end != 0):
-        p_state, m_state = state_tile(End, sequence * HEADS.HV + hv, row, BV, V_FIRST, HEADS)
-        tl.store(p_state, s, m_state)
+        own = sequence * HEADS.HV + hv
+        source, source_index = tl.where(is_split, SegmentStarts, Start), tl.where(is_split, index, own)
+        p_state, m_state = state_tile(tl.multiple_of(source, 16), source_index, row, BV, V_FIRST, HEADS)
+        s = tl.load(p_state, m_state & (is_split | (has_start != 0)), 0.0)
+        if REVERSE:
+            s = walk_backward(s, segment, Q, K, V, Mixers, Inverses, Scales, Tiles, O, States, HEADS, STAGES)
+            ends = place == 0
+        else:
+            s = walk_forward(
+                s, segment, Q, K, V, Mixers, Inverses, Scales, Tiles, O, States, Errors, HEADS, STAGES, V_FIRST
+            )
+            ends = at.left <= span * CHUNK
+        if ends & (has_end != 0):
+            p_state, m_state = state_tile(End, own, row, BV, V_FIRST, HEADS)
+            tl.store(p_state, s, m_state)
 
 
 @triton.jit(do_not_specialize=["n_tokens", "span", "ends_from"])

@@ -1,10 +1,12 @@
 """The twins of the portable `scan` and `summarise`, with their arguments. No tensor comes as a descriptor."""
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ....device.mma_sync import accumulator
-from ..common.places import CHUNK, Segment, adjacent, find_segment
+from ..common.places import CHUNK, Segment, adjacent, find_segment, part_of
+from ..common.pool import is_long, leg_chunks, leg_row, legs_of, starting_row
 from ..common.states import state_entries, summary_entries
 from ..common.steps import halves
 from .ring import Sources
@@ -19,9 +21,17 @@ def _rows_and_columns(ROWS: gl.constexpr, COLUMNS: gl.constexpr):
 
 
 @gluon.jit
-def _state(States, index, row, BV: gl.constexpr, V_FIRST: gl.constexpr, HEADS: gl.constexpr):
+def _load_state(States, index, row, BV: gl.constexpr, V_FIRST: gl.constexpr, HEADS: gl.constexpr):
     o_row, o_key = _rows_and_columns(BV, HEADS.padded_key_size)
-    return state_entries(States, index, row + adjacent(o_row), o_key, V_FIRST, HEADS)
+    p_state, m_state = state_entries(States, index, row + adjacent(o_row), o_key, V_FIRST, HEADS)
+    return gl.load(p_state, m_state, 0.0).to(gl.float32)
+
+
+@gluon.jit
+def _store_state(States, index, row, s, V_FIRST: gl.constexpr, HEADS: gl.constexpr):
+    o_row, o_key = _rows_and_columns(s.shape[0], HEADS.padded_key_size)
+    p_state, m_state = state_entries(States, index, row + adjacent(o_row), o_key, V_FIRST, HEADS)
+    gl.store(p_state, s, m_state)
 
 
 @gluon.jit(do_not_specialize=["n_tokens", "span", "has_start", "has_end"])
@@ -39,6 +49,7 @@ def scan_sm80(
     Start,
     SegmentStarts,
     End,
+    pool,
     Segments,
     n_tokens,
     span,
@@ -59,25 +70,43 @@ def scan_sm80(
     segment = Segment(at, first_chunk, gl.minimum(gl.cdiv(at.left, CHUNK), span), index % HEADS.HV, row)
     own, is_split = sequence * HEADS.HV + segment.hv, (place > 0) | (at.left > span * CHUNK)
     s = gl.full([BV, HEADS.padded_key_size], 0, gl.float32, accumulator(BV // 16))
-    if is_split | (has_start != 0):  # Under a mask instead, the offsets would be kept for the end.
-        source = SegmentStarts if is_split else Start
-        p_start, m_start = _state(source, gl.where(is_split, index, own), row, BV, V_FIRST, HEADS)
-        s = gl.load(p_start, m_start, 0.0)
-    if REVERSE:
-        s = walk_backward(s, segment, Sources(Q, K, V, Mixers, Inverses, Scales, Tiles, True, True), O, States, HEADS)
+    if pool is not None:
+        if not is_long(pool.handover, sequence, True):
+            return
+        Start, has_start = starting_row(Start, pool, sequence)
+        own = segment.hv
+    if is_split:
+        s = _load_state(SegmentStarts, index, row, BV, V_FIRST, HEADS)
+    elif has_start != 0:  # Under a mask instead, the offsets would be kept for the end.
+        s = _load_state(Start, own, row, BV, V_FIRST, HEADS)
+    if pool is not None:
+        legs = legs_of(pool, sequence, at, place, span)
+        for leg in tl.range(legs.first, 2, disable_licm=True):
+            first, end = leg_chunks(legs, leg, segment.chunks)
+            part = part_of(segment, first, end)
+            s = walk_forward(
+                s, part, Sources(Q, K, V, Mixers, Inverses, Scales, Tiles, False, True), O, None, None, HEADS
+            )
+            target, writes = leg_row(End, legs, leg)
+            if writes:
+                _store_state(target, own, row, s, V_FIRST, HEADS)
     else:
-        s = walk_forward(
-            s,
-            segment,
-            Sources(Q, K, V, Mixers, Inverses, Scales, Tiles, False, O is not None),
-            O,
-            States,
-            Errors,
-            HEADS,
-        )
-    if (place == 0 if REVERSE else at.left <= span * CHUNK) & (has_end != 0):
-        p_end, m_end = _state(End, own, row, BV, V_FIRST, HEADS)
-        gl.store(p_end, s, m_end)
+        if REVERSE:
+            s = walk_backward(
+                s, segment, Sources(Q, K, V, Mixers, Inverses, Scales, Tiles, True, True), O, States, HEADS
+            )
+        else:
+            s = walk_forward(
+                s,
+                segment,
+                Sources(Q, K, V, Mixers, Inverses, Scales, Tiles, False, O is not None),
+                O,
+                States,
+                Errors,
+                HEADS,
+            )
+        if (place == 0 if REVERSE else at.left <= span * CHUNK) & (has_end != 0):
+            _store_state(End, own, row, s, V_FIRST, HEADS)
 
 
 @gluon.jit(do_not_specialize=["n_tokens", "span", "ends_from"])

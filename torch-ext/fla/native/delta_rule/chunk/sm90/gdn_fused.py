@@ -32,6 +32,7 @@ from ....device.operands import (
 )
 from ..common import records
 from ..common.places import CHUNK, find_segment, later
+from ..common.pool import is_long, leg_chunks, leg_row, legs_of, starting_row
 from ..common.states import state_entries
 from ..common.steps import BETA_GAIN, activate_gate, gate_parameters, inverse_norm
 from ..common.tokens import load_raw_scalars
@@ -218,39 +219,11 @@ def _state(States, index, V_FIRST: gl.constexpr, HEADS: gl.constexpr):
 
 
 @gluon.jit
-def _scan(
-    Q,
-    K,
-    V,
-    O,
-    States,
-    Errors,
-    Mixers,
-    Inverses,
-    Start,
-    End,
-    keys,
-    values,
-    prepared,
-    start,
-    first_record,
-    index,
-    has_start,
-    has_end,
-    HEADS: gl.constexpr,
-    V_FIRST: gl.constexpr,
-):
+def _walk(s, first, end, tensors, keys, values, prepared, state_tile, result, start, first_record, HEADS: gl.constexpr):
+    """Through the chunks first:end."""
+    Q, K, V, O, States, Errors, Mixers, Inverses = tensors
     hv = first_record % HEADS.HV
-    s = gl.zeros([HEAD, HEAD], gl.float32, _STATE)
-    if has_start != 0:  # under a mask instead, the offsets would be kept for the end
-        p_start, m_start = _state(Start, index, V_FIRST, HEADS)
-        s = gl.load(p_start, m_start, 0.0)
-    if O is None:
-        state_tile, result = allocate(States), allocate(Errors)
-    else:
-        result = allocate(O)
-    named_barrier("arrive", _FREE)
-    for chunk in tl.range(gl.cdiv(start.left, CHUNK), disable_licm=True):
+    for chunk in tl.range(first, end, disable_licm=True):
         record, stage = first_record + chunk * HEADS.HV, chunk % _VALUE_STAGES
         k = _wait_for_keys(keys, chunk)[1]
         s_low = as_left_operand(to_16_bits(s), _BY_TOKEN)
@@ -297,9 +270,32 @@ def _scan(
             store_chunk(O, later(start, chunk), hv, result)
         _start_keys(Q, K, keys, start, chunk + _KEY_STAGES, hv // (HEADS.HV // HEADS.H))
         _start_values(V, values, start, chunk + _VALUE_STAGES, hv)
-    if has_end != 0:
-        p_state, m_state = _state(End, index, V_FIRST, HEADS)
-        gl.store(p_state, s, m_state)
+    return s
+
+
+@gluon.jit
+def _scan(tensors, ends, legs, keys, values, prepared, start, first_record, HEADS: gl.constexpr, V_FIRST: gl.constexpr):
+    Start, End, index, has_start, has_end = ends
+    O, States, Errors = tensors[3:6]
+    s, chunks = gl.zeros([HEAD, HEAD], gl.float32, _STATE), gl.cdiv(start.left, CHUNK)
+    if has_start:  # under a mask instead, the offsets would be kept for the end
+        p_start, m_start = _state(Start, index, V_FIRST, HEADS)
+        s = gl.load(p_start, m_start, 0.0).to(gl.float32)
+    state_tile, result = allocate(States) if O is None else None, allocate(Errors if O is None else O)
+    named_barrier("arrive", _FREE)
+    if len(legs) == 0:
+        s = _walk(s, 0, chunks, tensors, keys, values, prepared, state_tile, result, start, first_record, HEADS)
+        if has_end:
+            p_state, m_state = _state(End, index, V_FIRST, HEADS)
+            gl.store(p_state, s, m_state)
+    else:
+        for leg in tl.range(legs.first, 2, disable_licm=True):
+            first, end = leg_chunks(legs, leg, chunks)
+            s = _walk(s, first, end, tensors, keys, values, prepared, state_tile, result, start, first_record, HEADS)
+            target, writes = leg_row(End, legs, leg)
+            if writes:
+                p_state, m_state = _state(target, index, V_FIRST, HEADS)
+                gl.store(p_state, s, m_state)
     tma.store_wait(0)
 
 
@@ -320,6 +316,7 @@ def gdn_fused_sm90(
     Scales,
     Start,
     End,
+    pool,
     Segments,
     n_tokens,
     span,
@@ -332,8 +329,8 @@ def gdn_fused_sm90(
 ):
     """Grid: one program for each sequence and value head. Eight warps scan, and four more prepare.
 
-    Q, K, V and O are descriptors by token, and G and Beta are strided. Start and End have a state for each sequence.
-    The backward's replay has no O, and writes States, Errors and the workspace.
+    Q, K, V and O are descriptors by token, and G and Beta are strided. Start and End have a state for each sequence,
+    or are the `pool`. The backward's replay has no O, and writes States, Errors and the workspace.
 
     | barrier | arrives | waits | means |
     | --- | --- | --- | --- |
@@ -344,7 +341,14 @@ def gdn_fused_sm90(
     """
     wait_for_previous_kernel(True)
     index, hv = gl.program_id(0), gl.program_id(0) % HEADS.HV
-    _, start, first_chunk, _ = find_segment(Segments, index // HEADS.HV, n_tokens, span)
+    sequence, start, first_chunk, place = find_segment(Segments, index // HEADS.HV, n_tokens, span)
+    ends = Start, End, index, has_start != 0, has_end != 0
+    if pool is not None:
+        if not is_long(pool.handover, sequence, place >= 0):
+            return
+        source, has_row = starting_row(Start, pool, sequence)
+        ends = source, End, hv, has_row, has_row
+    legs = () if pool is None else legs_of(pool, sequence, start, place, span)
     keys = _KeyRing(allocate(Q, _KEY_STAGES), allocate(K, _KEY_STAGES), new_barriers(_KEY_STAGES))
     values = _ValueRing(allocate(V, _VALUE_STAGES), new_barriers(_VALUE_STAGES))
     prepared = _Prepared(
@@ -367,24 +371,14 @@ def gdn_fused_sm90(
             (
                 _scan,
                 (
-                    Q,
-                    K,
-                    V,
-                    O,
-                    States,
-                    Errors,
-                    Mixers,
-                    Inverses,
-                    Start,
-                    End,
+                    (Q, K, V, O, States, Errors, Mixers, Inverses),
+                    ends,
+                    legs,
                     keys,
                     values,
                     prepared,
                     start,
                     record,
-                    index,
-                    has_start,
-                    has_end,
                     HEADS,
                     V_FIRST,
                 ),

@@ -16,6 +16,7 @@ from ....device.hopper import product
 from ....device.operands import as_left_operand, to_16_bits, to_float32
 from ..common import records
 from ..common.places import CHUNK, Segment, find_segment
+from ..common.pool import is_long, leg_chunks, leg_row, legs_of, starting_row
 from ..common.states import state_entries
 from . import feeding
 from .copies import HEAD, matrix
@@ -42,10 +43,10 @@ def _transposed(tiles, stage):
 
 
 @gluon.jit
-def _walk_forward(s, ring, chunks, REPLAY: gl.constexpr):
+def _walk_forward(s, ring, first, end, REPLAY: gl.constexpr):
     STATE: gl.constexpr = _layout(gl.num_warps(), HEAD)
     BY_TOKEN: gl.constexpr = _layout(gl.num_warps(), CHUNK)
-    for step in tl.range(chunks, disable_licm=True):
+    for step in tl.range(first, end, disable_licm=True):
         s_low = as_left_operand(to_16_bits(s), BY_TOKEN)
         stage = feeding.wait_for_tiles(ring, step)
         x = product(s_low, _transposed(ring.k, stage), BY_TOKEN, True)
@@ -145,21 +146,51 @@ def _rows_and_columns(row, ROWS: gl.constexpr):
 
 
 @gluon.jit
+def _load_state(state, row, BV: gl.constexpr, V_FIRST: gl.constexpr, HEADS: gl.constexpr):
+    o_value, o_key = _rows_and_columns(row, BV)
+    p_state, m_state = state_entries(state.states, state.place, o_value, o_key, V_FIRST, HEADS)
+    return gl.load(p_state, m_state, 0.0).to(gl.float32)
+
+
+@gluon.jit
+def _store_state(state, row, s, V_FIRST: gl.constexpr, HEADS: gl.constexpr):
+    if state.is_used:
+        o_value, o_key = _rows_and_columns(row, s.shape[0])
+        p_state, m_state = state_entries(state.states, state.place, o_value, o_key, V_FIRST, HEADS)
+        gl.store(p_state, s, m_state)
+
+
+@gluon.jit
 def _scan(
-    ring, segment, start, end, REVERSE: gl.constexpr, REPLAY: gl.constexpr, V_FIRST: gl.constexpr, HEADS: gl.constexpr
+    ring,
+    segment,
+    resumed,
+    start,
+    end,
+    legs,
+    REVERSE: gl.constexpr,
+    REPLAY: gl.constexpr,
+    V_FIRST: gl.constexpr,
+    HEADS: gl.constexpr,
 ):
+    """A segment of a split sequence starts from `resumed`. In a pool there are `legs`."""
     BV: gl.constexpr = ring.v.shape[-1]
     s = gl.zeros([BV, HEAD], gl.float32, _layout(gl.num_warps(), HEAD))
-    if start.is_used:  # under a mask instead, the offsets would be kept for the end
-        o_value, o_key = _rows_and_columns(segment.row, BV)
-        p_start, m_start = state_entries(start.states, start.place, o_value, o_key, V_FIRST, HEADS)
-        s = gl.load(p_start, m_start, 0.0)
+    if resumed.is_used:
+        s = _load_state(resumed, segment.row, BV, V_FIRST, HEADS)
+    elif start.is_used:  # under a mask instead, the offsets would be kept for the end
+        s = _load_state(start, segment.row, BV, V_FIRST, HEADS)
     feeding.wait_until_filled(ring)
-    s = _walk_backward(s, ring, segment.chunks, True) if REVERSE else _walk_forward(s, ring, segment.chunks, REPLAY)
-    if end.is_used:
-        o_value, o_key = _rows_and_columns(segment.row, BV)
-        p_end, m_end = state_entries(end.states, end.place, o_value, o_key, V_FIRST, HEADS)
-        gl.store(p_end, s, m_end)
+    if len(legs) == 0:
+        chunks = segment.chunks
+        s = _walk_backward(s, ring, chunks, True) if REVERSE else _walk_forward(s, ring, 0, chunks, REPLAY)
+        _store_state(end, segment.row, s, V_FIRST, HEADS)
+    else:
+        for leg in tl.range(legs.first, 2, disable_licm=True):
+            first, last = leg_chunks(legs, leg, segment.chunks)
+            s = _walk_forward(s, ring, first, last, False)
+            target, writes = leg_row(end.states, legs, leg)
+            _store_state(_State(target, segment.hv, writes), segment.row, s, V_FIRST, HEADS)
 
 
 @gluon.jit(do_not_specialize=["n_tokens", "span", "has_start", "has_end"])
@@ -177,6 +208,7 @@ def scan_sm90(
     Start,
     SegmentStarts,
     End,
+    pool,
     Segments,
     n_tokens,
     span,
@@ -204,16 +236,23 @@ def scan_sm90(
         Segment(at, first_chunk, gl.minimum(gl.cdiv(at.left, CHUNK), span), hv, row),
         (Mixers, Inverses, Scales),
     )
-    ring = feeding.new_ring(Q, K, V, O, States, Errors, STAGES)
     own = sequence * HEADS.HV + hv
-    start = _State(Start, own, has_start != 0)
-    if (place > 0) | (at.left > span * CHUNK):
-        start = _State(SegmentStarts, index, place >= 0)
+    start, resumed = (
+        _State(Start, own, has_start != 0),
+        _State(SegmentStarts, index, (place > 0) | (at.left > span * CHUNK)),
+    )
+    if pool is not None:
+        if not is_long(pool.handover, sequence, True):
+            return
+        source, has_row = starting_row(Start, pool, sequence)
+        start = _State(source, hv, has_row)
+    legs = () if pool is None else legs_of(pool, sequence, at, place, span)
+    ring = feeding.new_ring(Q, K, V, O, States, Errors, STAGES)
     ends = (place == 0 if REVERSE else at.left <= span * CHUNK) & (has_end != 0)
     REPLAY: gl.constexpr = Errors is not None
     gl.warp_specialize(
         [
-            (_scan, (ring, segment, start, _State(End, own, ends), REVERSE, REPLAY, V_FIRST, HEADS)),
+            (_scan, (ring, segment, resumed, start, _State(End, own, ends), legs, REVERSE, REPLAY, V_FIRST, HEADS)),
             (feeding.feed, (ring, segment, Q, K, V, work, O, States, Errors, REVERSE, HEADS)),
         ],
         [4],

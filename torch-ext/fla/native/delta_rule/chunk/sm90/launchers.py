@@ -80,6 +80,7 @@ def _prepare_and_scan_gdn(job: Job, scan: Scan) -> None:
         _rows(scan.errors),
         *((work.mixers, work.inverses, work.scales) if scan.is_backward else (None,) * 3),
         *(work.scales if states is None else states for states in (scan.start, scan.end)),
+        job.pool,
         job.tables.segments,
         job.tokens,
         plan.span,
