@@ -136,6 +136,8 @@ def cases(request: Request) -> Iterator[Case]:
         both_regimes = list(HEADLINE)
         tenfold = [replace(shape, length=10 * shape.length) for shape in (GDN_LONG, KDA)]
         shapes = [*HEADLINE, *_others(GDN), *_others(KDA), replace(KDA, resets=True), *tenfold]
+        if this_card().arch == "sm90":  # The default of `fla.layers.GatedDeltaNet`, for which only Hopper has room.
+            shapes.append(Shape(False, 4, 8192, 6, 6, 256, 512))
     if request.normalised:
         shapes = list(dict.fromkeys(replace(shape, normalised=True) for shape in shapes))
     for training in (False, True):

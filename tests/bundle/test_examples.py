@@ -37,3 +37,8 @@ def test_context_parallel_under_torchrun(build):
     output = python(*torchrun, ROOT / "examples" / "context_parallel.py", build, "--layout", "zigzag")
     losses = [float(line.split()[3]) for line in output.splitlines() if line.startswith("step")]
     assert "of a single device's" in output and losses[-1] < 0.9 * losses[0]
+
+
+def test_the_serving_loop_gives_a_request_what_it_would_get_alone(build):
+    words = python(ROOT / "examples" / "serving.py", build).split()
+    assert words[2] == "152" and float(words[6]) < 8e-3

@@ -111,6 +111,9 @@ SCENARIOS = {
     "hopper kda": _training(
         "sm90", "prepare_kda_gluon scan kda_gradients_sm90", "kda", RAGGED, heads=(16, 16), **FUSED
     ),
+    "hopper wide values": _training(
+        "sm90", f"{_WARP} scan gdn_gradients_sm80", "gdn", 300, heads=(12, 24), sizes=(96, 192)
+    ),
     "mma.sync split": _training("sm80", f"{_MMA_SYNC_GDN} summarise_sm80 chain", "gdn", LONG, **FUSED),
     "mma.sync narrow": _training("sm80", f"{_MMA_SYNC_GDN} prepare_gdn", "gdn", 300, sizes=(96, 72), **BARE),
     "mma.sync kda": _training("sm80", f"{_MMA_SYNC_KDA} summarise_sm80 chain", "kda", LONG, **FUSED),
@@ -120,7 +123,7 @@ SCENARIOS = {
     "mla": _attending(None, "attend"),
     "mla fp8": _attending(None, "attend", torch.float8_e4m3fn),
     "hopper mla": _attending("sm90", "attend_sm90 attend_sm90_wide"),
-    "hopper mla fp8": _attending("sm90", "attend_sm90 attend_sm90_wide", torch.float8_e4m3fn),
+    "hopper mla fp8": _attending("sm90", "attend_sm90 attend_sm90_wide_fp8", torch.float8_e4m3fn),
     "mma.sync mla": _attending("sm80", "attend_sm80"),
     "layers": Scenario(
         layers,

@@ -12,8 +12,6 @@ from unittest import mock
 
 import torch
 
-from support.cards import this_card
-
 PINS: dict[str, dict[str, dict[str, int]]] = json.loads(
     (Path(__file__).parent / "upstream_pins.json").read_text(encoding="utf-8")
 )
@@ -34,7 +32,8 @@ def _fits(tuner: Any, config: Any, kwargs: dict[str, Any]) -> bool:
     if not torch.cuda.is_available() or torch.version.hip:
         return True
     compiled = tuner.fn.run(*tuner.nargs.values(), **{**kwargs, **config.all_kwargs(), "warmup": True})
-    return bool(compiled.metadata.shared <= this_card().shared_bytes)
+    card: Any = torch.cuda.get_device_properties()
+    return bool(compiled.metadata.shared <= card.shared_memory_per_block_optin)
 
 
 @contextmanager

@@ -29,11 +29,10 @@ def meta_call(kda=False, K=128, V=128, dtype=torch.bfloat16, batch=1, length=100
         ({"hardware": dataclasses.replace(HOPPER, triton=(3, 10))}, "needs Triton"),
         ({"hardware": hardware_of("sm86"), "K": 100}, "multiples of 8, got K=100"),
         ({"hardware": hardware_of("sm120"), "dtype": torch.float32}, "bfloat16 or float16"),
-        ({"g": meta(1, 100, 64, dtype=torch.float64)}, "32 bits"),
         ({"dtype": torch.float16}, "bfloat16"),
-        ({"K": 64}, "K=64"),
+        ({"K": 256}, "K=256"),
         ({"K": 100}, "K=100"),
-        ({"V": 192}, "V=192"),
+        ({"V": 100}, "V=100"),
         ({"op": cases.RECURRENT["gdn"]}, "does not exist"),
     ],
 )
@@ -64,6 +63,22 @@ def test_only_a_full_gpu_takes_the_fused_kernel_whatever_the_length(batch, heads
         with as_card(HOPPER), launches() as ran:
             cases.CHUNK["gdn"](**meta_call(batch=batch, length=length, heads=(heads, heads), **options))
         assert ("gdn_fused_sm90" in ran) == fused
+
+
+@pytest.mark.parametrize(
+    ("call", "kernels"),
+    [
+        ({"K": 64, "V": 64}, {"scan_sm80", "gdn_gradients_sm80"}),
+        ({"K": 96, "V": 192}, {"scan", "gdn_gradients_sm80"}),
+        ({"kda": True, "K": 64}, {"prepare_kda_gluon", "scan_sm80", "gradients"}),
+    ],
+)
+def test_hopper_borrows_the_set_for_mma_sync_for_other_head_sizes(call, kernels, monkeypatch):
+    monkeypatch.setattr(launch, "start", lambda *_: None)
+    x = meta_call(**call)
+    with as_card(HOPPER), launches() as ran:
+        cases.CHUNK["kda" if "kda" in call else "gdn"](**x | {"v": x["v"].requires_grad_()})[0].sum().backward()
+    assert kernels <= set(ran) and not any(name.endswith("_sm90") for name in ran)
 
 
 def every_launch(hardware, kda):

@@ -34,7 +34,7 @@ def warnings_of(choose):
 @pytest.mark.parametrize(
     ("choose", "route", "words"),
     [
-        (lambda: delta(HOPPER, V=512), "upstream", "needs a value size of at most 256, got 512"),
+        (lambda: delta(HOPPER, V=520), "upstream", "needs a value size of at most 512, got 520"),
         (lambda: delta(HOPPER, dtype=torch.float64), "torch", "got torch.float64"),
         (lambda: delta(XPU), "upstream", "needs an NVIDIA or AMD GPU, got xpu"),
         (lambda: delta(NEWER), "triton", "needs Triton 3.6 to 3.9, got 3.10. Install such a Triton"),

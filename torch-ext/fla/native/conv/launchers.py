@@ -27,7 +27,7 @@ class Tiling(NamedTuple):
 
 FORWARD = Tiling(warps=2, thread_channels=4, rows=8, most_tokens=32)
 BACKWARD = Tiling(warps=2, thread_channels=4, rows=4, most_tokens=256)
-UPDATE_CHANNELS, UPDATE_WARPS = 512, 4
+UPDATE_CHANNELS, UPDATE_WARPS = 256, 4  # A thread then has 16 bytes of a usual state.
 TRANSPOSE_BLOCK = 64
 
 
@@ -146,10 +146,11 @@ def update_into(call: UpdateCall, y: Tensor, is_convolved: bool = False) -> None
         tokens,
         inputs.sequences,
         state.shape[0],
-        channels,
+        D=channels,
         L=length,
         BD=UPDATE_CHANNELS,
         BL=next_power_of_2(max(length, int(inputs.weight.shape[1]))),
+        ONE_TOKEN=inputs.cu_seqlens is None and tokens == 1,
         DENSE_STATE=inputs.num_accepted_tokens is None and state.stride()[1:] == (length, 1),
         IS_CONVOLVED=is_convolved,
         num_warps=UPDATE_WARPS,

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import torch
+import triton.language as tl
 from torch import Tensor
 
 from ..runtime.arithmetic import cdiv, next_power_of_2
@@ -13,8 +14,8 @@ from .call import DeltaCall, UpdateCall, Variant, plain_call, sequence_count, st
 from .decode_kernel import decode_kernel
 
 SOME_STATES, MANY_STATES = 256, 1024  # At these thresholds, another batch size compiles anew.
-_WARP_SHARE = 2048  # The entries of a whole head's state that one warp holds.
-_MOST_WARPS = 16
+_WARP_SHARE = 4096  # The entries of a whole head's state that one warp holds.
+_MOST_WARPS = 8
 
 
 class GatedNorm(NamedTuple):
@@ -39,13 +40,13 @@ def tiling(
     The choices were timed on an H100 with K = V = 128. Other sizes keep a tile's area.
     """
     if one_token and states >= MANY_STATES:  # bound by memory, which K-first states use best in long rows
-        columns, warps = (32, 4) if v_first else (64, 4)
+        columns, warps = (16, 2) if v_first else (64, 4)
     elif one_token and states >= SOME_STATES:
         columns, warps = 32, 2
     elif one_token:  # small programs fill the card
         columns, warps = 16, 1
     else:  # every token reduces over K, which is cheapest in one warp
-        columns, warps = 8 if v_first else 32, 1
+        columns, warps = 8 if v_first else 16, 1
     if not (v_first or vectors):  # a thread then gets one column, and a long one spills
         columns = min(columns, 8 * warps)
     BK, BV = next_power_of_2(K), next_power_of_2(V)
@@ -75,6 +76,11 @@ def _k_first(strides: tuple[int, ...], v_first: bool) -> tuple[int, ...]:
     return (*strides[:2], strides[3], strides[2]) if v_first else strides
 
 
+def _fixed_within_rows(strides: tuple[int, ...]) -> tuple[Any, ...]:
+    """Strides that are known at compile time spare a third of the kernel's instructions."""
+    return strides[0], *(tl.constexpr(int(stride)) for stride in strides[1:])
+
+
 def _dense(tensor: Tensor | None) -> Tensor | None:
     return tensor if tensor is None else tensor.contiguous()
 
@@ -100,7 +106,8 @@ def _decode(call: DeltaCall, o: Tensor, target: Tensor | None, pooled: _Pooled |
     source = dense if x.initial_state is None else _k_first(x.initial_state.stride(), v_first)
     one_token = x.cu_seqlens is None and T == 1
     if norm is None:
-        is_mostly_one = one_token or (x.cu_seqlens is not None and token_rows is None and pooled is not None)
+        are_drafts = token_rows is not None and rows.final_state_indices is None
+        is_mostly_one = one_token or (pooled is not None and x.cu_seqlens is not None and not are_drafts)
         tiles = tiling(call.hardware, N * HV, K, V, v_first, _loads_vectors(source, V), is_mostly_one)
     else:
         tiles = whole_head(K, V)
@@ -118,8 +125,8 @@ def _decode(call: DeltaCall, o: Tensor, target: Tensor | None, pooled: _Pooled |
         target,
         o,
         *map(_strides, x.by_token),
-        source,
-        source if pooled else dense,
+        _fixed_within_rows(source),
+        _fixed_within_rows(source if pooled else dense),
         *_norm_arguments(norm),
         T,
         N,

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from ..device.activations import activate, log_gate, write_strength
+from ..device.activations import LOG2_E, activate, log_gate, write_strength
 from ..device.bounds import bounds_are_valid
 from ..device.dependent_launch import wait_for_previous_kernel
 from ..device.pool import fill_outside, fill_tokens, row_or_none, visit_of
@@ -38,6 +38,18 @@ def _token(tensors, strides, at, t, wanted, PER_CHANNEL: tl.constexpr):
     else:
         g = _scalar(tensors[3], strides[3], batch, t, head, wanted)
     return q, k, v, g, _scalar(tensors[4], strides[4], batch, t, head, wanted)
+
+
+@triton.jit
+def _activated(raw, gate, L2NORM: tl.constexpr, GATE_ACTIVATION: tl.constexpr, BETA_SIGMOID: tl.constexpr):
+    """From a `_token`: q, k, v, the decay and beta, in float32. `gate` has the other arguments of `log_gate`."""
+    q, k, g = raw[0].to(tl.float32), raw[1].to(tl.float32), raw[3].to(tl.float32)
+    if GATE_ACTIVATION:
+        g = log_gate(g, gate[0], gate[1], gate[2])
+    if L2NORM:
+        q *= tl.rsqrt(tl.sum(q * q) + 1e-6)
+        k *= tl.rsqrt(tl.sum(k * k) + 1e-6)
+    return q, k, raw[2].to(tl.float32), tl.exp2(g * LOG2_E), write_strength(raw[4].to(tl.float32), BETA_SIGMOID)
 
 
 @triton.jit
@@ -161,33 +173,28 @@ def decode_kernel(
         b_weight = tl.load(norm_weight + o_v, m_v, other=0)
     tl.debug_barrier()  # or ptxas starts the state's loads only once q has arrived
 
+    # Carried through the loop, a token is activated once for a warp, and not once for each thread that reads it.
+    token = _activated(ahead, (rate, bias, lower_bound), L2NORM, GATE_ACTIVATION, BETA_SIGMOID)
     for step in range(1 if ONE_TOKEN else length):
-        t, b_beta = start + step, write_strength(ahead[4].to(tl.float32), BETA_SIGMOID)
-        b_q, b_k, b_v, b_g = (
-            ahead[0].to(tl.float32),
-            ahead[1].to(tl.float32),
-            ahead[2].to(tl.float32),
-            ahead[3].to(tl.float32),
-        )
+        t = start + step
+        b_q, b_k, b_v, b_decay, b_beta = token
         if z is not None:
             b_z = _channels(z, z_strides, batch, t, head, o_v, m_v)
         if rows.checkpoint_indices is not None:
             if (visit.checkpoint >= 0) & (step == visit.offset):
                 tl.store(_tile(target, target_strides, visit.checkpoint, head, o_k, o_v), b_state, m_state)
         if not ONE_TOKEN:
-            ahead = _token(tensors, strides, at, t + 1, step + 1 < length, PER_CHANNEL)
-        if GATE_ACTIVATION:
-            b_g = log_gate(b_g, rate, bias, lower_bound)
-        if L2NORM:
-            b_q *= tl.rsqrt(tl.sum(b_q * b_q) + 1e-6)
-            b_k *= tl.rsqrt(tl.sum(b_k * b_k) + 1e-6)
-
-        b_state *= tl.exp(b_g)[:, None] if PER_CHANNEL else tl.exp(b_g)
-        b_u = b_beta * (b_v - tl.sum(b_state * b_k[:, None], 0))
-        b_state += b_k[:, None] * b_u[None, :]
-        b_o = tl.sum(b_state * b_q[:, None], 0) * scale
-
-        if z is not None:
+            raw = _token(tensors, strides, at, t + 1, step + 1 < length, PER_CHANNEL)
+        b_state *= b_decay[:, None] if PER_CHANNEL else b_decay
+        if z is None:  # q reads the state before the write, so that neither sum waits for the other.
+            b_held, b_o = tl.split(tl.sum(tl.join(b_state * b_k[:, None], b_state * b_q[:, None]), 0))
+            b_u = b_beta * (b_v - b_held)
+            b_state += b_k[:, None] * b_u[None, :]
+            b_o = (b_o + tl.sum(b_q * b_k) * b_u) * scale
+        else:  # Among a whole head's warps, a third sum would cost more than that.
+            b_u = b_beta * (b_v - tl.sum(b_state * b_k[:, None], 0))
+            b_state += b_k[:, None] * b_u[None, :]
+            b_o = tl.sum(b_state * b_q[:, None], 0) * scale
             b_o *= tl.rsqrt(tl.sum(b_o * b_o) / V + eps) * b_weight.to(tl.float32)
             b_o *= activate(b_z.to(tl.float32), NORM_ACTIVATION)[0]
         tl.store(p_o, b_o, m_v)
@@ -196,6 +203,8 @@ def decode_kernel(
             token_row = row_or_none(tl.load(token_state_indices + batch * T + t), pool_rows)
             m_row = m_state & (token_row >= 0) & writes_tokens
             tl.store(_tile(target, target_strides, token_row, head, o_k, o_v), b_state, m_row)
+        if not ONE_TOKEN:
+            token = _activated(raw, (rate, bias, lower_bound), L2NORM, GATE_ACTIVATION, BETA_SIGMOID)
 
     if rows.checkpoint_indices is not None:
         if (visit.checkpoint >= 0) & (length == visit.offset):

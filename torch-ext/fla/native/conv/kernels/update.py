@@ -10,43 +10,55 @@ from ...device.pool import fill_outside, fill_tokens, visit_of
 
 
 @triton.jit
-def _columns(b_tile: tl.tensor, o_l: tl.tensor, COUNT: tl.constexpr) -> tl.tuple:
+def _dense_rows(first, D: tl.constexpr, BD: tl.constexpr, L: tl.constexpr, BL: tl.constexpr):
+    """The offsets and the mask of BD channels' rows. As one run, a thread gets as many channels of it as of x."""
+    if L == BL:
+        offsets = first * L + tl.arange(0, BD * L)
+        mask = offsets < D * L
+    else:
+        o_d, o_l = first + tl.arange(0, BD)[:, None], tl.arange(0, BL)[None, :]
+        offsets, mask = o_d * L + o_l, (o_d < D) & (o_l < L)
+    return offsets, mask
+
+
+@triton.jit
+def _columns(b_rows, BD: tl.constexpr, COUNT: tl.constexpr):
     """A thread loads its channel's row at once, so picking a column costs nothing. Shifted loads are far slower."""
-    columns = ()
+    columns, b_rows = (), b_rows.reshape(BD, b_rows.numel // BD).to(tl.float32)
     for j in tl.static_range(COUNT):
-        columns = columns + (tl.sum(tl.where(o_l == j, b_tile.to(tl.float32), 0.0), 1),)
+        columns += (tl.sum(tl.where(tl.arange(0, b_rows.shape[1])[None, :] == j, b_rows, -0.0), 1),)
     return columns
 
 
 @triton.jit
-def _load_state(p_row, strides, o_d, m_d, skipped, L: tl.constexpr, BL: tl.constexpr, DENSE: tl.constexpr):
-    """Its columns, after `skipped` columns of zeros."""
-    if DENSE:  # strides known at compile time make a channel's row one access
-        o_l = tl.arange(0, BL)[None, :]
-        past = _columns(tl.load(p_row + (o_d[:, None] * L + o_l), m_d[:, None] & (o_l < L), 0), o_l, L)
+def _load_state(p_row, exists, skipped, strides, channels, dense, L: tl.constexpr):
+    """Its columns, after `skipped` columns of zeros. `dense` is from `_dense_rows`, or empty if the strides count."""
+    o_d, m_d = channels
+    if len(dense):
+        past = _columns(tl.load(p_row + dense[0], dense[1] & exists, 0), o_d.shape[0], L)
     else:
         past, p_row = (), p_row + o_d.to(tl.int64) * strides[1]
         for j in tl.static_range(L):
-            past += (
-                tl.load(p_row + tl.cast(j - skipped, tl.int64) * strides[2], m_d & (j >= skipped), 0).to(tl.float32),
-            )
+            p_column = p_row + tl.cast(j - skipped, tl.int64) * strides[2]
+            past += (tl.load(p_column, m_d & exists & (j >= skipped), 0).to(tl.float32),)
     return past
 
 
 @triton.jit
-def _store_state(p_row, strides, o_d, m_d, skipped, past, BL: tl.constexpr, DENSE: tl.constexpr):
+def _store_state(p_row, exists, skipped, strides, channels, dense, past):
     """Without its first `skipped` columns, and then zeros."""
-    L: tl.constexpr = len(past)
-    if DENSE:
-        o_l, b_state = tl.arange(0, BL)[None, :], tl.zeros((o_d.shape[0], BL), tl.float32)
-        for j in tl.static_range(L):
-            b_state = tl.where(o_l == j, past[j][:, None], b_state)
-        tl.store(p_row + (o_d[:, None] * L + o_l), b_state, m_d[:, None] & (o_l < L))
+    o_d, m_d = channels
+    tl.debug_barrier()  # in some layouts, the thread that stores a column is not the only one that read it
+    if len(dense):
+        b_state = tl.zeros((o_d.shape[0], dense[0].numel // o_d.shape[0]), tl.float32)
+        for j in tl.static_range(len(past)):
+            b_state = tl.where(tl.arange(0, b_state.shape[1])[None, :] == j, past[j][:, None], b_state)
+        tl.store(p_row + dense[0], b_state.reshape(dense[0].shape), dense[1] & exists)
     else:
         p_row += o_d.to(tl.int64) * strides[1]
-        for j in tl.static_range(L):
-            column = tl.where(j >= skipped, j - skipped, j - skipped + L).to(tl.int64)
-            tl.store(p_row + column * strides[2], tl.where(j >= skipped, past[j], 0.0), m_d)
+        for j in tl.static_range(len(past)):
+            column = tl.where(j >= skipped, j - skipped, j - skipped + len(past)).to(tl.int64)
+            tl.store(p_row + column * strides[2], tl.where(j >= skipped, past[j], 0.0), m_d & exists)
 
 
 @triton.jit
@@ -72,12 +84,13 @@ def conv_update_kernel(
     T: tl.tensor,
     sequences: tl.tensor,
     pool_rows: tl.tensor,
-    D: tl.tensor,
+    D: tl.constexpr,
     L: tl.constexpr,
     W: tl.constexpr,
     ACTIVATION: tl.constexpr,
     BD: tl.constexpr,
     BL: tl.constexpr,
+    ONE_TOKEN: tl.constexpr,
     DENSE_STATE: tl.constexpr,
     IS_CONVOLVED: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -88,13 +101,13 @@ def conv_update_kernel(
     reads and writes. With `num_accepted_tokens`, a row starts with the W - 2 inputs before the last call's tokens, and
     then has those, as far as they fit. If y IS_CONVOLVED already, as from zero states, only the first tokens are done.
     """
-    blocks = tl.cdiv(D, BD)
-    sequence = (tl.program_id(0) // blocks).to(tl.int64)
-    o_d, o_l = tl.program_id(0) % blocks * BD + tl.arange(0, BD), tl.arange(0, BL)[None, :]
-    m_d = o_d < D
+    BLOCKS: tl.constexpr = (D + BD - 1) // BD
+    sequence, first = (tl.program_id(0) // BLOCKS).to(tl.int64), tl.program_id(0) % BLOCKS * BD
+    o_d = first + tl.arange(0, BD)
+    m_d, dense = o_d < D, _dense_rows(first, D, BD, L, BL) if DENSE_STATE else ()
     wait_for_previous_kernel(OVERLAP)
     if cu_seqlens is None:
-        batch, start, length = sequence, 0, T
+        batch, start, length = sequence, 0, 1 if ONE_TOKEN else T
     else:
         batch, start = 0, tl.load(cu_seqlens + sequence).to(tl.int64)
         length = tl.load(cu_seqlens + sequence + 1) - start
@@ -115,20 +128,19 @@ def conv_update_kernel(
     if not runs:
         fill_tokens(p_y, D, length, is_faulty, m_d)
         return
-    b_x, b_taps = tl.load(p_x, m_d, 0), tl.load(weight + o_d[:, None] * W + o_l, m_d[:, None] & (o_l < W), 0)
-    p_read = state + visit.read * state_strides[0]
-    past = _load_state(p_read, state_strides, o_d, m_d & (visit.read >= 0), rejected, L, BL, DENSE_STATE)
-    taps = _columns(b_taps, o_l, W)
+    o_taps, m_taps = _dense_rows(first, D, BD, W, BL)
+    b_x, b_taps = tl.load(p_x, m_d, 0), tl.load(weight + o_taps, m_taps, 0)
+    past = _load_state(
+        state + visit.read * state_strides[0], visit.read >= 0, rejected, state_strides, (o_d, m_d), dense, L
+    )
+    taps = _columns(b_taps, BD, W)
 
     if rows.checkpoint_indices is not None:
         if visit.checkpoint >= 0:
             saved = past
             if visit.offset > 0:
                 saved = _inputs_before(p_x, x_strides[2], visit.offset, m_d, L)
-            tl.debug_barrier()
-            _store_state(
-                state + visit.checkpoint * state_strides[0], state_strides, o_d, m_d, 0, saved, BL, DENSE_STATE
-            )
+            _store_state(state + visit.checkpoint * state_strides[0], True, 0, state_strides, (o_d, m_d), dense, saved)
 
     steps, p_next = tl.minimum(length, L) if IS_CONVOLVED else length, p_x
     for t in range(steps):
@@ -147,6 +159,6 @@ def conv_update_kernel(
         if length > L:
             past = _inputs_before(p_x, x_strides[2], length, m_d, L)
 
-    tl.debug_barrier()  # in some layouts, the thread that stores a column is not the only one that read it
-    p_write = state + visit.write * state_strides[0]
-    _store_state(p_write, state_strides, o_d, m_d & (visit.write >= 0), spare, past, BL, DENSE_STATE)
+    _store_state(
+        state + visit.write * state_strides[0], visit.write >= 0, spare, state_strides, (o_d, m_d), dense, past
+    )

@@ -16,6 +16,7 @@ from .common.states import Scanned
 from .kernel_set import Gradients, Job, KernelSet, Scan
 from .plan import CHUNK, Plan, make_plan
 from .portable import launchers as portable
+from .support import takes_hoppers_set
 from .tables import Tables, clear_padding, make_tables
 from .workspace import Workspace
 
@@ -37,7 +38,7 @@ def _kernel_set(call: DeltaCall, plan: Plan) -> KernelSet:
     if call.route != "gluon":
         return portable.kernel_set(plan)
     # Importing Gluon needs a Triton that we know.
-    if plan.hardware.has_mma_sync:
+    if not takes_hoppers_set(call):
         from .sm80 import launchers as sm80
 
         return sm80.kernel_set(plan)

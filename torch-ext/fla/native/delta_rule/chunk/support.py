@@ -4,7 +4,7 @@ import torch
 
 from ...runtime import hardware
 from ...runtime.hardware import Hardware
-from ..call import DeltaCall, Inputs
+from ..call import DeltaCall
 
 
 def unsupported(call: DeltaCall) -> str | None:
@@ -20,8 +20,8 @@ def unsupported(call: DeltaCall) -> str | None:
     most_keys = _most_key_channels(x.q.dtype, card)
     if x.q.shape[3] > most_keys:
         return f"needs a key size of at most {most_keys} for {x.q.dtype} on this device, got {x.q.shape[3]}"
-    if x.v.shape[3] > 256:
-        return f"needs a value size of at most 256, got {x.v.shape[3]}"
+    if x.v.shape[3] > 512:
+        return f"needs a value size of at most 512, got {x.v.shape[3]}"
     return None
 
 
@@ -30,26 +30,20 @@ def gluon_unsupported(call: DeltaCall) -> str | None:
     card = call.hardware
     if card.arch != "sm90" and not card.has_mma_sync:
         return f"needs an NVIDIA card other than a Blackwell server, got {card.arch or card.kind}"
-    reason = _sm80_unsupported(call.inputs) if card.has_mma_sync else _sm90_unsupported(call.inputs)
-    return reason or hardware.gluon_unsupported(card) or unsupported(call)
+    x = call.inputs
+    (K, V), dtypes = (x.k.shape[3], x.v.shape[3]), (torch.bfloat16, *[torch.float16] * card.has_mma_sync)
+    if x.q.dtype not in dtypes:
+        return f"needs {'bfloat16 or float16' if card.has_mma_sync else 'bfloat16'} on {card.arch}, got {x.q.dtype}"
+    if K % 8 or V % 8 or K > 128:
+        return f"needs K and V to be multiples of 8, and K at most 128, got K={K} and V={V}"
+    return hardware.gluon_unsupported(card) or unsupported(call)
 
 
-def _sm80_unsupported(x: Inputs) -> str | None:
-    K, V = x.k.shape[3], x.v.shape[3]
-    if x.q.dtype not in (torch.bfloat16, torch.float16):
-        return f"needs bfloat16 or float16, got {x.q.dtype}"
-    if K % 8 or V % 8:
-        return f"needs K and V to be multiples of 8, got K={K} and V={V}"
-    return None
-
-
-def _sm90_unsupported(x: Inputs) -> str | None:
-    K, V = x.k.shape[3], x.v.shape[3]
-    if x.q.dtype != torch.bfloat16 or x.g.dtype == torch.float64:
-        return f"needs bfloat16 and a gate of at most 32 bits, got {x.q.dtype} and {x.g.dtype}"
-    if not all(64 < size <= 128 and size % 8 == 0 for size in (K, V)):
-        return f"needs K and V to be multiples of 8 from 72 to 128, got K={K} and V={V}"
-    return None
+def takes_hoppers_set(call: DeltaCall) -> bool:
+    """Any other call on the Gluon route takes the set for `mma.sync`, which Hopper also has."""
+    x = call.inputs
+    has_sizes = 64 < x.k.shape[3] <= 128 and 64 < x.v.shape[3] <= 128
+    return call.hardware.arch == "sm90" and has_sizes and x.g.dtype != torch.float64
 
 
 def _most_key_channels(dtype: torch.dtype, card: Hardware) -> int:

@@ -10,9 +10,8 @@ from ..portable import launchers as portable
 from .kda_prepare import prepare_kda_gluon
 
 
-def prepare_kda(job: Job) -> None:
-    irregular, has_wgmma = portable.new_irregular(job), not job.plan.hardware.has_mma_sync
-    records = job.plan.chunks * job.plan.heads.HV
+def prepare_kda(has_wgmma: bool, job: Job) -> None:
+    irregular, records = portable.new_irregular(job), job.plan.chunks * job.plan.heads.HV
     portable.launch_preparation(prepare_kda_gluon, job, records, (*job.work, irregular), WGMMA=has_wgmma)
     if irregular is not None:
         portable.prepare_in_float32(job, irregular)

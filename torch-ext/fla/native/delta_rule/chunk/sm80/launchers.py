@@ -1,5 +1,6 @@
 """The kernel set for `mma.sync`. A stage for which it has no kernel of its own is the portable one."""
 
+import functools
 from typing import Any
 
 import torch
@@ -48,5 +49,7 @@ def _gdn_gradients(job: Job, scanned: Scanned, found: Gradients) -> None:
 
 def kernel_set(plan: Plan) -> KernelSet:
     if plan.heads.per_channel:
-        return KernelSet(prepare_kda, _summarise, _scan, portable.gradients)
+        return KernelSet(functools.partial(prepare_kda, False), _summarise, _scan, portable.gradients)
+    if plan.hardware.arch == "sm90" and plan.heads.padded_key_size > 64:  # There the portable walks have `wgmma`.
+        return KernelSet(portable.prepare, portable.summarise, portable.scan, _gdn_gradients)
     return KernelSet(portable.prepare, _summarise, _scan, _gdn_gradients)

@@ -1,5 +1,6 @@
 """Hopper's kernel set. A stage for which it has no kernel of its own is the portable one."""
 
+import functools
 from typing import Any
 
 import torch
@@ -107,7 +108,7 @@ def _gradients(job: Job, scanned: Scanned, found: Gradients) -> None:
 def kernel_set(plan: Plan) -> KernelSet:
     if plan.heads.per_channel:
         gradients = _gradients if plan.heads.HV == plan.heads.H else portable.gradients
-        return KernelSet(prepare_kda, portable.summarise, portable.scan, gradients)
+        return KernelSet(functools.partial(prepare_kda, True), portable.summarise, portable.scan, gradients)
     if plan.may_fuse and plan.activations.l2norm:
         return KernelSet(None, _summarise_gdn, _prepare_and_scan_gdn, _gradients)
     return KernelSet(portable.prepare, _summarise_gdn, _scan_gdn, _gradients)
