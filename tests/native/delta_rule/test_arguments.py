@@ -156,10 +156,10 @@ def call_on(hardware, *, K=128, V=128, batch=1, dtype=torch.bfloat16, recurrent=
     ("call", "route"),
     [
         (call_on(H100), "gluon"),
-        (call_on(H100, K=64), "triton"),
+        (call_on(H100, K=100), "triton"),
         (call_on(H100, recurrent=True, K=512, V=512), "triton"),
-        (call_on(H100, V=512), "upstream"),
-        (call_on(H100, V=512, batch=2048), "torch"),
+        (call_on(H100, V=520), "upstream"),
+        (call_on(H100, V=520, batch=2048), "torch"),
         (call_on(H100, K=512), "torch"),
         (call_on(H100, dtype=torch.float64), "torch"),
         (call_on(H100, return_intermediate_states=True, chunk_size=32), "upstream"),
@@ -183,5 +183,5 @@ def test_a_named_route_says_why_it_cannot():
 def test_auto_says_once_why_it_fell_back(caplog):
     with caplog.at_level(logging.INFO, "fla_bundle"):
         for _ in range(2):
-            call_on(H100, V=333)()
-    assert [record.message.count("got 333") for record in caplog.records] == [1]
+            call_on(H100, V=533)()
+    assert [record.message.count("got 533") for record in caplog.records] == [1]

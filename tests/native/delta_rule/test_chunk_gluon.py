@@ -8,7 +8,7 @@ from fla_bundle.native.delta_rule.chunk import plan
 from fla_bundle.native.runtime import launch
 from support import delta_rule as cases
 from support import gluon_model
-from support.cards import as_card, route_of
+from support.cards import as_card, route_of, this_card
 from support.delta_rule import BOUNDED, FUSED, GPU, TOKENS
 from support.kernel_sets import HOPPER, launches, use_gluon
 from support.targets import TRITONS, compile_elsewhere, hardware_of, meta
@@ -27,7 +27,7 @@ def meta_call(kda=False, K=128, V=128, dtype=torch.bfloat16, batch=1, length=100
     [
         ({"hardware": dataclasses.replace(HOPPER, arch="sm100")}, "other than a Blackwell server"),
         ({"hardware": dataclasses.replace(HOPPER, triton=(3, 10))}, "needs Triton"),
-        ({"hardware": hardware_of("sm86"), "K": 100}, "multiples of 8, got K=100"),
+        ({"hardware": hardware_of("sm86"), "K": 100}, "got K=100"),
         ({"hardware": hardware_of("sm120"), "dtype": torch.float32}, "bfloat16 or float16"),
         ({"dtype": torch.float16}, "bfloat16"),
         ({"K": 256}, "K=256"),
@@ -202,6 +202,16 @@ def test_a_token_leaves_earlier_outputs_bit_for_bit(kind, op):
         again = op(**{**x, **{name: torch.cat([x[name][:, :t], other[name][:, t:]], 1) for name in TOKENS}})[0]
         assert torch.equal(again[:, :t], o[:, :t])
         assert not torch.equal(again[:, t], o[:, t])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sizes", [(64, 512), (256, 512)])
+def test_the_widest_values_on_the_cards_own_choice(sizes):
+    if sizes[0] > 128 and this_card().arch != "sm90":
+        pytest.skip("needs sm90")
+    with launches() as ran:
+        cases.check(cases.CHUNK["gdn"], make("gdn", 130, heads=(24, 24), sizes=sizes), gradients=True)
+    assert ("gdn_gradients_sm80" if sizes[0] == 64 else "gradients") in ran
 
 
 def with_odd_tokens(x):

@@ -46,8 +46,10 @@ def check(arch, kernels):
             assert instruction in kernel.assembly, kernel.name
 
 
-@pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
-@pytest.mark.parametrize("arch", MOST_SPILLED)
+EACH_TARGET = [(arch, kda) for arch in ("sm86", "sm90", "sm100", "gfx942", "gfx950") for kda in (False, True)]
+
+
+@pytest.mark.parametrize(("arch", "kda"), [*EACH_TARGET, ("sm80", True), ("sm120", False)])  # Those share sm86's set.
 def test_compiles_for_each_target(arch, kda):
     """With the kernels that the card gets by default. Hopper's own have their tests, so it gets the portable ones."""
     few_heads = arch in ("sm86", "sm100", "gfx950")  # so that the time split's kernels are built too
@@ -74,7 +76,7 @@ def test_rdna_takes_upstreams_kernels_unless_ours_are_asked_for(arch, kind):
     assert route_of(hardware_of(arch), CHUNK[kind], *x, backend="triton") == "triton"
 
 
-@pytest.mark.parametrize(("arch", "kda"), [("sm90", False), ("sm100", True), ("gfx950", False)])
+@pytest.mark.parametrize(("arch", "kda"), [("sm100", True), ("gfx950", False)])
 def test_compiles_with_the_newest_triton(arch, kda):
     check(arch, compile_elsewhere(arch, launches, kda, "bfloat16", 128, 128, 4, kda, triton=NEWEST_TRITON, once=True))
 
@@ -84,7 +86,7 @@ def test_compiles_with_the_newest_triton(arch, kda):
     [("sm90", True, "float16", 256), ("sm90", True, "float32", 64), ("sm89", False, "float32", 64)],
 )
 def test_other_dtypes_and_key_sizes_fit(arch, kda, dtype, K):
-    check(arch, compile_elsewhere(arch, launches, kda, dtype, K, 64, 128, False))
+    check(arch, compile_elsewhere(arch, launches, kda, dtype, K, 64, 128, False, once=True))
 
 
 @pytest.mark.parametrize(

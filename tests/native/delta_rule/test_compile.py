@@ -60,8 +60,8 @@ def test_opcheck_of_intermediate_states_and_decode(backend):
     chunked = op_arguments(x, backend, return_intermediate_states=True, output_final_state=True)
     torch.library.opcheck(ops.CHUNKED.custom_op, chunked, test_utils=("test_schema", "test_faketensor"))
     torch.library.opcheck(ops.RECURRENT.custom_op, op_arguments(x, backend))
-    rows = torch.tensor([1, 0], device=DEVICE)
-    torch.library.opcheck(ops.UPDATE.custom_op, op_arguments(x | {"state_indices": rows}, backend))
+    rows, plain = torch.tensor([1, 0], device=DEVICE), op_arguments(x, backend)
+    torch.library.opcheck(ops.UPDATE.custom_op, (*plain[:9], rows, *[None] * 6, *plain[9:]))
 
 
 @both_kinds

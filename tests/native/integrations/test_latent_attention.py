@@ -224,7 +224,7 @@ def test_sparse_attention_and_remote_code_keep_their_own(calls):
     with switched(model) as report:
         continuation(model, [1])
         assert "has not been checked" in report.left_alone["model.layers.1.self_attn"]
-    assert calls["fused_recurrent_kda"] and not calls["mla_decode_fwd"]
+    assert calls["kda_step"] and not calls["mla_decode_fwd"]
 
 
 def test_decoding_under_autocast(calls):

@@ -13,14 +13,16 @@ HERE = Path(__file__).parent
 
 @pytest.mark.skipif(not OLD_STACK.is_dir(), reason="the old stack is not installed")
 def test_models_pass_on_the_old_stack():
-    # The kernels see nothing new there, so the slow runs in the interpreter are left out.
+    # The kernels see nothing new there, so the slow runs in the interpreter are left out, as are the other slow ones
+    # that a whole model's tests cover.
     arguments = [
         "-q",
         "--tb=short",
         "-p",
         "no:cacheprovider",
         "-k",
-        "not triton and not old_stack and not patch_fla",
+        "not triton and not old_stack and not patch_fla "
+        "and not sharded_block and not fine_tuning and not the_block_compiles",
         str(HERE),
     ]
     program = (

@@ -28,9 +28,8 @@ from support.models import (
 
 KIMI_OPS = {
     "chunk_kda",
-    "fused_recurrent_kda",
+    "kda_step",
     "causal_conv1d_fn",
-    "causal_conv1d_update",
     "rms_norm_gated",
     "mla_decode_fwd",
 }

@@ -118,3 +118,14 @@ def test_a_block_that_reads_an_unknown_setting_keeps_the_smaller_layers(monkeypa
     monkeypatch.setitem(layouts, "olmo_hybrid", known._replace(reads=known.reads.replace("allow_neg_eigval", "")))
     with switched(model) as report:
         assert report.replaced and not report.whole_blocks
+
+
+@pytest.mark.parametrize(("part", "steps"), [("q_proj", 3), ("conv1d", 0), ("o_norm", 0), ("forget_gate", 0)])
+def test_an_offloaded_part_gives_the_same_result(part, steps, calls):
+    accelerate, model = pytest.importorskip("accelerate"), build("kimi_linear")
+    block = linear_block(model)
+    expected = conversation(block, model.config)[0]
+    accelerate.cpu_offload(getattr(block, part), execution_device=torch.device(DEVICE))
+    with switched(block):
+        assert relative_error(conversation(block, model.config)[0], expected) < BOUND
+    assert calls["kda_step"] == steps

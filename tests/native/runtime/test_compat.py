@@ -70,9 +70,9 @@ def test_assertions():
 @pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
 def test_a_modules_hooks_are_found(register):
     module = torch.nn.Identity()
-    assert not compat.has_forward_hooks(module)
+    assert not compat.has_hooks(module)
     getattr(module, register)(print)
-    assert compat.has_forward_hooks(module)
+    assert compat.has_hooks(module)
 
 
 def small_facts(hardware):
@@ -137,7 +137,7 @@ def direct_launch(hardware, with_descriptor):
     ):
         launch.launch(small_kernel, matrix.device, (7,), *arguments(*trace.inputs([matrix])), SIZE=16, launch_pdl=True)
     with mock.patch.object(torch.cuda, "is_current_stream_capturing"):
-        trace.program(None)([matrix])
+        trace.program(None, print)([matrix])
     run(7, 1, 1, 5, 11, (4, 1), None, None, None, *for_triton, 16)
 
     def plain(arg):

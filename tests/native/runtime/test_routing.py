@@ -53,9 +53,9 @@ def test_one_warning_gives_the_reason_and_the_remedy(choose, route, words):
     [
         lambda: delta(HOPPER),
         lambda: delta(HOPPER, V=64),
-        lambda: delta(NEWER, V=64),
+        lambda: delta(NEWER, V=100),
         lambda: delta(dataclasses.replace(NEWER, arch="sm100")),
-        lambda: delta(HOPPER, V=512, backend="upstream"),
+        lambda: delta(HOPPER, V=520, backend="upstream"),
         lambda: delta(Hardware("cpu")),
     ],
 )
@@ -88,7 +88,7 @@ def test_upstreams_gdn_backward_is_passed_over_where_it_would_raise(
     monkeypatch.setattr(
         importlib.util, "find_spec", lambda name: has_tilelang if name == "tilelang" else find_spec(name)
     )
-    assert (delta(HOPPER, V=512, trains=True), delta(HOPPER, V=512)) == (route, "upstream")
+    assert (delta(HOPPER, V=520, trains=True), delta(HOPPER, V=520)) == (route, "upstream")
 
 
 def test_the_upstream_route_declines_a_keyword_that_an_older_vendored_version_would_ignore(monkeypatch):

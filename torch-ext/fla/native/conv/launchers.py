@@ -36,7 +36,7 @@ def _plan(call: ConvCall, tiling: Tiling) -> tuple[int, int, int, dict[str, obje
     (batch, channels, tokens), card = call.inputs.x.shape, call.hardware
     lanes = 64 if card.kind == "rocm" else 32
     long_window = span_of(call.inputs, call.options) > 4  # It would not fit in registers with as many channels.
-    block = tiling.warps * lanes * (2 if long_window else tiling.thread_channels)
+    block = tiling.warps * lanes * (2 if long_window or card.is_rdna else tiling.thread_channels)
     blocks, tile_tokens = cdiv(channels, block), tiling.most_tokens
     while tile_tokens > 16 and batch * tokens * blocks < 4 * card.sm_count * tile_tokens:
         tile_tokens //= 2

@@ -48,8 +48,8 @@ def assume(condition: bool) -> None:
     torch._check(condition)
 
 
-def has_forward_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
+def has_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
 
 
 def triton_release() -> tuple[int, ...]:

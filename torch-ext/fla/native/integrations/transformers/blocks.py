@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from ...conv import api as conv_api
 from ...delta_rule import api as delta_rule
 from ...norm import api as norm_api
+from ...runtime import compat
 from ...step import api as steps
 from . import keywords, packing
 from .checked_blocks import LAYOUTS, Layout, Projected, lower_bound_of
@@ -28,10 +29,10 @@ _NOT_WITH_A_CACHE = frozenset([*packing.DESCRIPTIONS, *_GDN_OPTIONS, *_KDA_OPTIO
 
 
 def _can_be_skipped(module: nn.Module, forward: Any, weight: Tensor, x: Tensor) -> bool:
-    """Whether we may use a part's weights without calling it. accelerate's hook matters if they are elsewhere."""
-    has_own = "forward" in module.__dict__ and "_hf_hook" not in module.__dict__
-    has_hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks
-    return type(module).forward is forward and not (has_own or has_hooks) and weight.device == x.device
+    """Whether we may use a part's weights without calling it. accelerate's usual hook only moves tensors."""
+    only_aligns = type(module.__dict__.get("_hf_hook")).__name__ == "AlignDevicesHook"
+    has_own = "forward" in module.__dict__ and not only_aligns
+    return type(module).forward is forward and not (has_own or compat.has_hooks(module)) and weight.device == x.device
 
 
 def _cache_layer(cache: Any, block: Any, kwargs: dict[str, Any]) -> Any:

@@ -88,7 +88,7 @@ def _runs_known_code(module: nn.Module, names: set[str]) -> bool:
     forward = inspect.unwrap(kind.forward, stop=_is_foreign)
     if _is_foreign(forward):
         return False
-    held = {*vars(module), *module._modules, *module._parameters, *module._buffers}
+    held = {name for name in dir(module) if not hasattr(type(module), name)}
     return held.intersection(forward.__code__.co_names) <= names
 
 

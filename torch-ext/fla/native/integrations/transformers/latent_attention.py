@@ -26,7 +26,7 @@ def _is_lora(linear: nn.Module) -> bool:
 
 def cannot_absorb(linear: Any) -> str | None:
     """Why the up-projection may be more than a product with a matrix that is at hand."""
-    if compat.has_forward_hooks(linear):
+    if compat.has_hooks(linear):
         return "kv_b_proj has a hook"
     if _is_lora(linear):
         if getattr(linear, "lora_variant", None) or any(b.bias is not None for b in linear.lora_B.values()):
