@@ -95,14 +95,13 @@ def _attending(gluon_set, kernels, cache_dtype=DTYPE):
 
 _KDA, _WARP = "fill_levels prepare_kda scan gradients", "prepare_gdn_in_a_warp"
 _HOPPER_GDN, _MMA_SYNC_GDN = "scan_sm90 gdn_gradients_sm90", f"{_WARP} scan_sm80 gdn_gradients_sm80"
+_FLOAT16 = "normalise measure choose_factors apply_factor"
 _MMA_SYNC_KDA = "prepare_kda_gluon scan_sm80 fill_levels gradients"
 _SERVING = f"decode_kernel fill_tables {_WARP} prepare_kda_gluon number_tokens conv_forward_kernel conv_update_kernel"
 SCENARIOS = {
     "gdn split": _training(None, f"{_WARP} summarise chain scan gradients", "gdn", LONG, **FUSED),
     "gdn bare": _training(None, f"{_WARP} prepare_gdn scan gradients", "gdn", 70, **BARE),
-    "gdn float16": _training(
-        None, f"normalise measure choose_factors apply_factor {_WARP} scan gradients", "gdn", 70, dtype=torch.float16
-    ),
+    "gdn float16": _training(None, f"{_FLOAT16} {_WARP} scan gradients", "gdn", 70, dtype=torch.float16),
     "kda split": _training(None, f"{_KDA} summarise chain", "kda", LONG, **FUSED),
     "kda bare": _training(None, _KDA, "kda", 70, **BARE),
     "hopper fused": _training("sm90", f"gdn_fused_sm90 {_HOPPER_GDN}", "gdn", RAGGED, heads=(12, 24), **FUSED),
@@ -115,7 +114,12 @@ SCENARIOS = {
         "sm90", f"{_WARP} scan gdn_gradients_sm80", "gdn", 300, heads=(12, 24), sizes=(96, 192)
     ),
     "mma.sync split": _training("sm80", f"{_MMA_SYNC_GDN} summarise_sm80 chain", "gdn", LONG, **FUSED),
-    "mma.sync narrow": _training("sm80", f"{_MMA_SYNC_GDN} prepare_gdn", "gdn", 300, sizes=(96, 72), **BARE),
+    "mma.sync narrow": _training(
+        "sm80", f"{_MMA_SYNC_GDN} prepare_gdn", "gdn", 300, heads=(12, 24), sizes=(96, 72), **BARE
+    ),
+    "mma.sync float16": _training(
+        "sm80", f"{_FLOAT16} {_MMA_SYNC_GDN}", "gdn", 300, heads=(12, 24), dtype=torch.float16
+    ),
     "mma.sync kda": _training("sm80", f"{_MMA_SYNC_KDA} summarise_sm80 chain", "kda", LONG, **FUSED),
     "decoding": Scenario(decoding, "triton", "decode_kernel"),
     "hopper serving": Scenario(serving, "auto", f"{_SERVING} scan_sm90 scan", "sm90"),

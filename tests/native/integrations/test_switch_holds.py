@@ -33,6 +33,7 @@ KIMI_OPS = {
     "rms_norm_gated",
     "mla_decode_fwd",
 }
+SMALLER_OPS = KIMI_OPS - {"kda_step"} | {"causal_conv1d_update", "fused_recurrent_kda"}  # with a hook on the norm
 
 
 @pytest.fixture(autouse=True)
@@ -50,10 +51,10 @@ def outputs(model, packed=False):
     return torch.cat([*steps, model(ids, position_ids=packing([5, 4])["position_ids"]).logits], 1)
 
 
-def assert_switched(model, expected, calls):
+def assert_switched(model, expected, calls, ops=KIMI_OPS):
     calls.clear()
     assert relative_error(outputs(model, packed=True), expected) < BOUND
-    assert calls.keys() == KIMI_OPS
+    assert calls.keys() == ops
 
 
 class Doubling(torch.nn.Module):
@@ -180,10 +181,10 @@ def test_accelerates_hooks_and_a_users_wrapper_still_run(calls):
     own = model.model.forward
     model.model.forward = lambda *args, **kwargs: seen.append("wrapper") or own(*args, **kwargs)
     with switched(model):
-        assert_switched(model, expected, calls)
+        assert_switched(model, expected, calls, SMALLER_OPS)
         assert seen == ["wrapper", "hook"] * 3
         accelerate.hooks.remove_hook_from_module(model, recurse=True)
-        assert_switched(model, expected, calls)
+        assert_switched(model, expected, calls, SMALLER_OPS)
 
 
 def test_undo_keeps_a_subclass_that_was_made_since():
