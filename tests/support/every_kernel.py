@@ -127,7 +127,7 @@ SCENARIOS = {
     "mla": _attending(None, "attend"),
     "mla fp8": _attending(None, "attend", torch.float8_e4m3fn),
     "hopper mla": _attending("sm90", "attend_sm90 attend_sm90_wide"),
-    "hopper mla fp8": _attending("sm90", "attend_sm90 attend_sm90_wide_fp8", torch.float8_e4m3fn),
+    "hopper mla fp8": _attending("sm90", "attend_sm90 attend_sm90_wide", torch.float8_e4m3fn),
     "mma.sync mla": _attending("sm80", "attend_sm80"),
     "layers": Scenario(
         layers,

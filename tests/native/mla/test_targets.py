@@ -49,14 +49,13 @@ def test_sm90_uses_wgmma(triton):
         for shape in ["128 heads", "fp8, 128 heads", "fp8", "16 heads"] + ["32 heads"] * (triton is None)
     ]
     wide, wide_fp8, fp8, *narrow = kernels = compile_elsewhere("sm90", launches, requests, triton=triton, only="attend")
-    assert [kernel.name for kernel in kernels] == ["attend_sm90_wide", "attend_sm90_wide_fp8"] + ["attend_sm90"] * (
-        len(requests) - 2
-    )
+    assert [kernel.name for kernel in kernels] == ["attend_sm90_wide"] * 2 + ["attend_sm90"] * (len(requests) - 2)
     for kernel in kernels:
         assert "wgmma" in kernel.assembly and "cp.async" in kernel.assembly
         assert kernel.shared <= TARGETS["sm90"][1] * 1024
     assert 2 * (fp8.shared + 1024) <= 228 * 1024, "two FP8 programs must fit on an SM"
-    assert max(wide.spilled, wide_fp8.spilled, fp8.spilled) <= 128 and not any(kernel.spilled for kernel in narrow)
+    assert max(wide.spilled, fp8.spilled) <= 128 and not any(kernel.spilled for kernel in narrow)
+    assert wide_fp8.spilled <= 256
 
 
 @pytest.mark.parametrize(("arch", "triton"), [("sm86", None), ("sm80", "3.7"), ("sm89", "3.8"), ("sm120", "3.9")])

@@ -69,8 +69,7 @@ def decode(call: MlaCall) -> tuple[Tensor | None, Tensor]:
     work, hardware = attention_of(call), call.hardware
     if call.route == "gluon":
         tiling = gluon_tiling(work, hardware)
-        wide = "_wide" + "_fp8" * (work.latent.itemsize == 1) if tiling.rows == WIDE else ""
-        kernel = _gluon_kernel("sm80" if hardware.has_mma_sync else hardware.arch + wide)
+        kernel = _gluon_kernel("sm80" if hardware.has_mma_sync else hardware.arch + "_wide" * (tiling.rows == WIDE))
     else:
         kernel, tiling = attend, triton_tiling(work, hardware)
     table, device, tokens, group = work.block_tables, work.q.device, work.q.shape[0], work.group

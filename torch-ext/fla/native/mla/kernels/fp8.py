@@ -37,19 +37,25 @@ def to_bytes(x, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def _largest(x):
-    return tl.max(tl.abs(x.to(tl.float32)), 1)
+def largest_of(latent, rope):
+    """In each of some rows of q."""
+    return tl.maximum(tl.max(tl.abs(latent.to(tl.float32)), 1), tl.max(tl.abs(rope.to(tl.float32)), 1))
+
+
+@triton.jit
+def range_factors(largest):
+    """For rows of q in bfloat16, and for their scores. A row's largest value goes to between 2¹⁴ and 2¹⁵, so all within
+    2³¹ of it keep every bit in float16."""
+    exponent = tl.maximum(largest.to(tl.int32, bitcast=True) >> 23, 15)[:, None]
+    return ((268 - exponent) << 23).to(tl.float32, bitcast=True), ((exponent - 14) << 23).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def fit_query(latent, rope, CACHE: tl.constexpr):
     """Both parts of some rows of q in the products' type, and each row's factor for its scores."""
     if CACHE.primitive_bitwidth == 8 and latent.dtype == tl.bfloat16:
-        # A row's largest value goes to between 2¹⁴ and 2¹⁵, so all within 2³¹ of it keep every bit.
-        exponent = tl.maximum(tl.maximum(_largest(latent), _largest(rope)).to(tl.int32, bitcast=True) >> 23, 15)
-        up = ((268 - exponent) << 23).to(tl.float32, bitcast=True)[:, None]
+        up, factor = range_factors(largest_of(latent, rope))
         latent, rope = (latent * up).to(tl.float16), (rope * up).to(tl.float16)
-        factor = ((exponent - 14) << 23).to(tl.float32, bitcast=True)[:, None]
     else:
         DTYPE: tl.constexpr = tl.float16 if latent.dtype.primitive_bitwidth == 8 else latent.dtype
         latent, rope, factor = upcast(latent, DTYPE), upcast(rope, DTYPE), 1.0

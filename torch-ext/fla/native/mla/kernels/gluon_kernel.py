@@ -77,7 +77,7 @@ def fetch(latent, rope, buffers, piece, start, pages, ARCH: gl.constexpr, STATIC
 
 
 @gluon.jit
-def load_both_parts(buffers, piece, ARCH: gl.constexpr, STATIC: gl.constexpr):
+def _load_query(buffers, piece, ARCH: gl.constexpr, STATIC: gl.constexpr):
     LATENT: gl.constexpr = STATIC.latent
     o_row = rows(STATIC.rows, ARCH.query)
     latent = schedule.load_query(buffers, piece, o_row, columns(LATENT, ARCH.query), 0, LATENT, STATIC)
@@ -93,8 +93,8 @@ def new_ring(buffers, ARCH: gl.constexpr, STATIC: gl.constexpr):
 
 
 @gluon.jit
-def next_stage(stage, STATIC: gl.constexpr):
-    return gl.where(stage == STATIC.stages - 1, 0, stage + 1)
+def next_stage(stage, ring):
+    return gl.where(stage == ring.shape[0] - 1, 0, stage + 1)
 
 
 @gluon.jit
@@ -127,7 +127,7 @@ def attend_piece(buffers, piece, ARCH: gl.constexpr, STATIC: gl.constexpr):
 
     # Every load that depends on no other starts before the first is waited for.
     first = first_pages(buffers, piece, STAGES, ARCH, STATIC)
-    q_latent, q_rope = load_both_parts(buffers, piece, ARCH, STATIC)
+    q_latent, q_rope = _load_query(buffers, piece, ARCH, STATIC)
     is_bad = fill_ring(latents, ropes, buffers, piece, first, ARCH, STATIC)
     q_latent, q_rope, factor = fp8.fit_query(q_latent, q_rope, latents.dtype)
     DTYPE: gl.constexpr = q_latent.dtype
@@ -156,7 +156,7 @@ def attend_piece(buffers, piece, ARCH: gl.constexpr, STATIC: gl.constexpr):
         tl.debug_barrier()  # every warp is done with the tile
         fetch(latent, rope, buffers, piece, refill, pages, ARCH, STATIC)
         is_bad |= schedule.is_outside(piece, pages[0])
-        stage, pages = next_stage(stage, STATIC), next_pages
+        stage, pages = next_stage(stage, latents), next_pages
     ARCH.wait(0)
 
     peak, mass = gl.convert_layout(peak, BY_ROW), gl.convert_layout(gl.sum(mass, 1), BY_ROW)

@@ -45,6 +45,6 @@ def attend_sm90(buffers, sequences, tokens, capacity, table_stride, splits, page
     """
     FP8: gl.constexpr = buffers.latent.base.dtype.element_ty.primitive_bitwidth == 8
     ROWS: gl.constexpr = STATIC.rows
-    ARCH: gl.constexpr = fp8_architecture(ROWS, 4) if FP8 else _architecture(ROWS, STATIC.keys, gl.num_warps())
+    ARCH: gl.constexpr = fp8_architecture(ROWS) if FP8 else _architecture(ROWS, STATIC.keys, gl.num_warps())
     sizes = Sizes(sequences, tokens, capacity, table_stride, splits, pages, clears)
     schedule.run_pieces(buffers, sizes, every_warp(), attend_piece, ARCH, STATIC)

@@ -9,26 +9,26 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from ...device.hopper import fence_and_sync
-from ...device.operands import doublings, to_shared
+from ...device.operands import to_shared
 from .fp8 import upcast
 from .nvidia import accumulator, architecture, relabel, transposed_accumulator
 
 
 @gluon.jit
-def in_score_order(x):
+def _in_score_order(x):
     """Of 16 channels a thread has four in a row, and needs two in each half."""
     return x.reshape(x.shape[0], x.shape[1] // 16, 4, 2, 2).permute(0, 1, 3, 2, 4).reshape(x.shape)
 
 
 @gluon.jit
 def _place_query(q, ARCH: gl.constexpr):
-    return to_shared(in_score_order(q))
+    return to_shared(_in_score_order(q))
 
 
 @gluon.jit
-def as_keys(tile, SCORES: gl.constexpr):
+def _keys(tile, SCORES: gl.constexpr):
     wide = upcast(tile.load(gl.DotOperandLayout(0, SCORES, 4)), gl.float16)
-    return relabel(in_score_order(wide), gl.DotOperandLayout(0, SCORES, 2))
+    return relabel(_in_score_order(wide), gl.DotOperandLayout(0, SCORES, 2))
 
 
 @gluon.jit
@@ -36,44 +36,34 @@ def _score(q_latent, latent, q_rope, rope, zeros):
     SCORES: gl.constexpr = accumulator(4, 1, zeros.shape[0])
     scores = relabel(zeros.permute(1, 0), SCORES)
     fence_and_sync()
-    scores = warpgroup_mma(as_keys(rope, SCORES), q_rope.permute((1, 0)), scores, use_acc=False, is_async=True)
+    scores = warpgroup_mma(_keys(rope, SCORES), q_rope.permute((1, 0)), scores, use_acc=False, is_async=True)
     for first in gl.static_range(0, 512, 128):  # one part is widened while the one before it is multiplied
-        keys, q = as_keys(latent.slice(first, 128, 1), SCORES), q_latent.slice(first, 128, 1)
+        keys, q = _keys(latent.slice(first, 128, 1), SCORES), q_latent.slice(first, 128, 1)
         scores = warpgroup_mma(keys, q.permute((1, 0)), scores, is_async=True)
     return relabel(warpgroup_mma_wait(0, (scores,)).permute(1, 0), gl.constexpr(zeros.type.layout))
 
 
 @gluon.constexpr_function
-def by_value(rows, channels, warps):
-    """Each thread has 8 channels in a row of each 64 * warps, and `in_value_order` makes it an accumulator's layout."""
-    plain = transposed_accumulator(warps, 1, channels, rows)
-    channel = {0: 0, 8: 1, 16 * warps: 2, 32 * warps: 4, 1: 8, 2: 16, 4: 32, 64 * warps: 64 * warps}
-    channel |= {m: 4 * m for m in doublings(16, 16 * warps)}
+def _by_value(rows, channels):
+    """Each thread has 8 channels in a row of each 256, and `_in_value_order` makes it an accumulator's layout."""
+    plain = transposed_accumulator(4, 1, channels, rows)
+    channel = {0: 0, 8: 1, 64: 2, 128: 4, 1: 8, 2: 16, 4: 32, 16: 64, 32: 128, 256: 256}
     bases = [[[row, channel[m]] for row, m in part] for part in (plain.reg_bases, plain.lane_bases, plain.warp_bases)]
     return gl.DistributedLinearLayout(sorted(bases[0]), *bases[1:], [], [rows, channels])
 
 
 @gluon.jit
-def in_value_order(x):
-    return x.reshape(x.shape[0], gl.num_warps(), 8, 4, 2).permute(3, 1, 4, 2, 0).reshape(x.shape[1], x.shape[0])
-
-
-@gluon.jit
-def from_value_order(x):
-    return x.reshape(4, gl.num_warps(), 2, 8, x.shape[1]).permute(4, 1, 3, 0, 2).reshape(x.shape[1], x.shape[0])
-
-
-@gluon.jit
-def as_values(tile, SUMS: gl.constexpr):
-    wide = upcast(tile.load(by_value(tile.shape[0], tile.shape[1], gl.num_warps())), gl.float16)
-    return relabel(in_value_order(wide), gl.DotOperandLayout(0, SUMS, 2))
+def _in_value_order(x):
+    return x.reshape(x.shape[0], 4, 8, 4, 2).permute(3, 1, 4, 2, 0).reshape(256, x.shape[0])
 
 
 @gluon.jit
 def _accumulate_half(weights, latent, acc):
     SUMS: gl.constexpr = accumulator(4, 1, acc.shape[0])
-    sums = warpgroup_mma(as_values(latent, SUMS), weights.permute((1, 0)), relabel(in_value_order(acc), SUMS))
-    return from_value_order(sums)
+    values = _in_value_order(upcast(latent.load(_by_value(latent.shape[0], 256)), gl.float16))
+    sums = relabel(_in_value_order(acc), SUMS)
+    sums = warpgroup_mma(relabel(values, gl.DotOperandLayout(0, SUMS, 2)), weights.permute((1, 0)), sums)
+    return sums.reshape(4, 4, 2, 8, acc.shape[0]).permute(4, 1, 3, 0, 2).reshape(acc.shape)
 
 
 @gluon.jit
@@ -88,17 +78,17 @@ def _accumulate(weights, latent, acc):
 
 
 @gluon.constexpr_function
-def fp8_architecture(rows, warps):
-    """For tiles of 64 keys. Its products are for four warps."""
-    copy = gl.BlockedLayout([1, 16], [8, 4], [warps, 1], [1, 0])
+def fp8_architecture(rows):
+    """For four warps and tiles of 64 keys."""
+    copy = gl.BlockedLayout([1, 16], [8, 4], [4, 1], [1, 0])
     return architecture(
-        warps,
+        4,
         latent_copy=copy,
         rope_copy=copy,
         latent_shared=gl.NVMMASharedLayout(128, 8),
         rope_shared=gl.NVMMASharedLayout(64, 8),
         scores=transposed_accumulator(4, 1, 64, rows),
-        acc=by_value(rows, 512, warps),
+        acc=_by_value(rows, 512),
         place_query=_place_query,
         score=_score,
         accumulate=_accumulate,

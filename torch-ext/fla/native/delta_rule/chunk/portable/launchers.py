@@ -7,7 +7,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from ....runtime.launch import launch
+from ....runtime.launch import dependent_launch, launch
 from ..arguments import blocks_for, is_addressable, strided, token_tiles
 from ..common import levels
 from ..common.states import Scanned
@@ -68,7 +68,8 @@ def prepare(job: Job) -> None:
         return _prepare_in_a_block(job, tl.float16 if plan.unit_keys and has_16_bits else tl.float32, None)
     irregular = new_irregular(job)
     outputs = work.mixers, work.inverses, work.scales, irregular
-    launch_preparation(prepare_gdn_in_a_warp, job, plan.chunks * heads.H, outputs, BACKWARD=plan.backward, num_warps=1)
+    settings = {"BACKWARD": plan.backward, "num_warps": 1, **dependent_launch(plan.hardware)}
+    launch_preparation(prepare_gdn_in_a_warp, job, plan.chunks * heads.H, outputs, **settings)
     if irregular is not None:
         prepare_in_float32(job, irregular)
 

@@ -10,6 +10,7 @@ The results' columns, the readers, are in the order of `adjacent`, so a tile goe
 import triton
 import triton.language as tl
 
+from ....device.dependent_launch import wait_for_previous_kernel
 from ....runtime import compat
 from ..common import ordinary, records
 from ..common.places import CHUNK, adjacent, find_chunk
@@ -150,6 +151,7 @@ def prepare_gdn_in_a_warp(
     HEADS: tl.constexpr,
     ACT: tl.constexpr,
     BACKWARD: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     """Grid: one warp for each chunk and qk head. From Q, K, G and Beta by token, it writes its value heads' records.
 
@@ -157,6 +159,7 @@ def prepare_gdn_in_a_warp(
     """
     GROUP: tl.constexpr = HEADS.HV // HEADS.H
     DTYPE: tl.constexpr = Mixers.dtype.element_ty
+    wait_for_previous_kernel(OVERLAP)
     at, h = find_chunk(Chunks, tl.program_id(0) // HEADS.H, n_tokens), tl.program_id(0) % HEADS.H
     if at.left <= 0:
         if Irregular is not None:
