@@ -11,7 +11,7 @@ from bundler.files import user_path
 from harness.chart import chart
 from harness.files import replace_text
 from harness.results import load
-from harness.tables import side_by_side, tables
+from harness.tables import other_cards, side_by_side, tables
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks" / "results"
@@ -45,6 +45,7 @@ def main() -> None:
         sections = {"benchmarks": tables(shapes)}
         if not args.results:
             sections["tritons"] = side_by_side([load([path]) for path in sorted(RESULTS.glob("tritons/*.json"))])
+            sections["cards"] = other_cards([load([path]) for path in sorted(RESULTS.glob("cards/*.json"))])
         outputs = {args.page: with_sections(args.page, sections), args.chart: chart(shapes)}
         for path, text in outputs.items():
             replace_text(path, text)

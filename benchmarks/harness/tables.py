@@ -130,7 +130,7 @@ def other_cards(runs: list[list[Shape]]) -> str:
     compared = [[row for row in run.values() if row.baseline == "upstream" and row.speed("ours")] for run in found]
     worst = [min(rows, key=lambda row: row.speed("ours") or 0) for rows in compared]
     cells = [
-        f"{_speed(row)} of {len(rows)}: {_text(row.op)} {_text(row.shape)}"
+        f"{_speed(row)}, at {_text(row.op)} {_text(row.shape)} ({len(rows)} rows)"
         for row, rows in zip(worst, compared, strict=True)
     ]
     return "\n".join(f"| {' | '.join(line)} |" for line in [*lines, ["the lowest speed-up", "", *cells]])

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -20,8 +21,11 @@ pins.PINS["convolution and norm"] = {
 
 
 def _delta_rule(op: Callable[..., Any]) -> Callable[..., Any]:
+    """A whole model hands down keywords that are for other layers, and upstream refuses those."""
+    known = set(inspect.signature(op).parameters)
+
     def forward(self: Any, q: Tensor, k: Tensor, v: Tensor, **kwargs: Any) -> Any:
-        return op(q, k, v, **kwargs)
+        return op(q, k, v, **{name: value for name, value in kwargs.items() if name in known})
 
     return forward
 

@@ -8,6 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 import torch
+from harness import upstream_layers
 from harness.cases import Request, Trial
 from harness.delta_rule import Shape, make_inputs
 from harness.measure import measure
@@ -24,7 +25,16 @@ def command(name, *args):
 def test_a_shape_from_the_command_line_is_timed_checked_and_written(tmp_path):
     sizes = ["--batch", "1", "--length", "9", "--heads", "1", "--value-heads", "2", "--key-size", "16"]
     done = command(
-        "run.py", "--op", "gdn-training", "decode-pool", "--only", "ours", *sizes, "--json", tmp_path / "é.json"
+        "run.py",
+        "--op",
+        "gdn-training",
+        "decode-pool",
+        "pool-prefill",
+        "--only",
+        "ours",
+        *sizes,
+        "--json",
+        tmp_path / "é.json",
     )
     assert done.returncode == 0, done.stdout + done.stderr
     run = json.loads((tmp_path / "é.json").read_text())
@@ -110,3 +120,15 @@ def test_the_committed_page_is_what_the_results_give(tmp_path):
     page.write_bytes(committed := (ROOT / "docs" / "performance.md").read_bytes())
     assert command("report.py", "--page", page, "--chart", tmp_path / "chart.svg").returncode == 0
     assert page.read_bytes() == committed and b"| Triton 3.7.1, ms | Triton 3.8.0, ms |" in committed
+    assert b"| sm86 code on NVIDIA H100" in committed
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without Hopper")
+def test_another_cards_code_needs_hopper():
+    done = command("run.py", "--run-as", "sm86", "--list")
+    assert done.returncode == 1 and done.stderr.endswith("error: --run-as needs a Hopper card\n")
+
+
+def test_upstreams_hook_gets_the_ops_keywords_and_not_a_whole_models():
+    hook = upstream_layers._delta_rule(lambda q, k, v, g=None, **others: (g, others))
+    assert hook(None, 1, 2, 3, g=4, use_cache=True) == (4, {})

@@ -52,8 +52,6 @@ def tiling(
     BK, BV = next_power_of_2(K), next_power_of_2(V)
     if card.kind != "interpreter":
         BV = min(BV, max(columns * 128 // BK, 4))
-    if card.capability >= 120:
-        warps *= 2  # or it spills
     return {"BK": BK, "BV": BV, "num_warps": warps}
 
 

@@ -139,18 +139,13 @@ def _sum(ring, tiles, shrinks, totals, buffers, piece, ARCH: gl.constexpr, STATI
     for tile in tl.range(count, disable_licm=True):
         refill = piece.start + (tile + AHEAD) * KEYS
         named_barrier("sync", _TURN)  # every warp is then done with the `free` stage too
-        if FP8 and STATIC.rereads_query:
-            ARCH.wait(AHEAD - 3)
-            fence_async_shared()
-            _widen(ring, tiles, tile + 2, 0)
-        else:
-            _land(AHEAD - 3, ARCH)
+        _land(AHEAD - 3, ARCH)
         next_pages = look_up(buffers, piece, refill + KEYS, ARCH, STATIC)
         # In between, this keeps ptxas from moving the lookup behind the copy, where it would wait for it.
         acc = _rescale(acc, shrinks.index(tile % 2))
         fetch(ring[0].index(free), ring[1].index(free), buffers, piece, refill, pages, ARCH, STATIC)
         is_bad |= schedule.is_outside(piece, pages[0])
-        if FP8 and not STATIC.rereads_query:
+        if FP8:
             _widen(ring, tiles, tile + 2, 0)
         if tile + 1 < count:
             named_barrier("sync", _SCORED)
