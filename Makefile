@@ -9,7 +9,7 @@ PIP := PIP_USER=0 $(PY) -m pip install --quiet --disable-pip-version-check --no-
 VENV := .venv/.installed
 STACKS := $(patsubst requirements/stack-%.txt,.venv/stacks/%/.installed,$(wildcard requirements/stack-*.txt))
 
-.PHONY: setup sync build demo lint api test test-fast test-gpu
+.PHONY: setup stacks sync build demo lint api test test-fast test-gpu
 .NOTPARALLEL:
 
 setup: $(VENV)
@@ -28,6 +28,8 @@ $(VENV): requirements/torch.txt requirements/triton.txt requirements/dev.txt
 	$(PIP) --no-deps --target $(@D) -r $<
 	touch $@
 
+stacks: $(STACKS)
+
 sync: $(VENV)
 	$(PY) scripts/sync.py
 
@@ -45,7 +47,9 @@ lint: $(VENV)
 api: sync
 	$(PY) scripts/check_public_api.py
 
-test: lint api build $(STACKS)
+# The side stacks are installed while the checks run.
+test: $(VENV)
+	$(MAKE) stacks & stacks=$$!; $(MAKE) lint api build; checks=$$?; wait $$stacks && exit $$checks
 	$(PY) -m pytest -q -n $(JOBS) --maxprocesses 4 --dist worksteal
 
 # The host code, and each op's kernels on small random calls.

@@ -1,5 +1,6 @@
 """Tests run on the GPU where there is one. Elsewhere the same kernels run in Triton's interpreter."""
 
+import gc
 import importlib
 import os
 
@@ -31,6 +32,10 @@ def pytest_configure(config):
         cards.run_as(config.getoption("--run-as"))
     except ValueError as error:
         raise pytest.UsageError(str(error)) from None
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would go through all of torch and transformers.
 
 
 def pytest_runtest_setup(item):

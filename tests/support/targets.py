@@ -6,6 +6,7 @@ starting it. `compile_elsewhere` does so in a fresh process, as tests must: thei
 
 import contextlib
 import functools
+import gc
 import importlib.util
 import json
 import os
@@ -192,6 +193,7 @@ def _serve():
 
     import_source_tree()
     triton_key()
+    gc.freeze()
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     for request in sys.stdin:

@@ -52,9 +52,9 @@ EACH_TARGET = [(arch, kda) for arch in ("sm86", "sm90", "sm100", "gfx942", "gfx9
 @pytest.mark.parametrize(("arch", "kda"), [*EACH_TARGET, ("sm80", True), ("sm120", False)])  # Those share sm86's set.
 def test_compiles_for_each_target(arch, kda):
     """With the kernels that the card gets by default. Hopper's own have their tests, so it gets the portable ones."""
-    few_heads = arch in ("sm86", "sm100", "gfx950")  # so that the time split's kernels are built too
-    shape = "bfloat16", 128, 128, 4 if few_heads else 128, kda
-    kernels = compile_elsewhere(arch, launches, kda, *shape, [4096], True, "triton" if arch == "sm90" else "auto")
+    few_heads = arch == "sm86" or (arch, kda) in [("sm100", False), ("gfx950", True)]  # for the time split's kernels
+    call = kda, "bfloat16", 128, 128, 4 if few_heads else 128, kda, [4096], True, "triton" if arch == "sm90" else "auto"
+    kernels = compile_elsewhere(arch, launches, *call, once=arch not in ("sm86", "sm100", "gfx942"))
     check(arch, kernels)
     names = {kernel.name for kernel in kernels}
     assert ("chain" in names, "scan_sm80" in names) == (few_heads, hardware_of(arch).has_mma_sync)

@@ -129,3 +129,29 @@ def test_an_offloaded_part_gives_the_same_result(part, steps, calls):
     with switched(block):
         assert relative_error(conversation(block, model.config)[0], expected) < BOUND
     assert calls["kda_step"] == steps
+
+
+@pytest.mark.parametrize("name", ["o_norm", "forget_gate"])
+def test_a_part_that_was_replaced_is_called(name, calls):
+    class Wrapper(torch.nn.ModuleList):
+        def forward(self, *inputs):
+            return 2 * self[0](*inputs)
+
+    model = build("kimi_linear")
+    block = linear_block(model)
+    setattr(block, name, Wrapper([getattr(block, name)]))
+    expected = conversation(block, model.config)[0]
+    setattr(block, name, getattr(block, name)[0])
+    with switched(block):
+        setattr(block, name, Wrapper([getattr(block, name)]))
+        assert relative_error(conversation(block, model.config)[0], expected) < BOUND and not calls["kda_step"]
+
+
+def test_the_ops_keywords_still_reach_them(calls):
+    model, hidden = build("kimi_linear"), torch.randn(1, 5, HIDDEN, device=DEVICE)
+    block = linear_block(model)
+    cache, expected = {cache_keyword(block): transformers.DynamicCache(config=model.config)}, block(hidden)
+    with switched(block):
+        assert relative_error(block(hidden, safe_gate=True), expected) < BOUND
+        pieces = [block(piece, backend="torch", **cache) for piece in hidden.split(4, 1)]
+    assert relative_error(torch.cat(pieces, 1), expected) < BOUND and calls["fused_recurrent_kda"] == 1

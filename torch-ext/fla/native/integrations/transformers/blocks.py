@@ -23,16 +23,17 @@ from .subclasses import is_wrapped, own_forward
 
 _GDN_OPTIONS, _KDA_OPTIONS = (
     keywords.keywords_of(delta_rule.chunk_gated_delta_rule),
-    keywords.keywords_of(delta_rule.chunk_kda),
+    keywords.keywords_of(delta_rule.chunk_kda) - {"safe_gate"},  # With the gate in the kernel, it means something else.
 )
-_NOT_WITH_A_CACHE = frozenset([*packing.DESCRIPTIONS, *_GDN_OPTIONS, *_KDA_OPTIONS]) - {"backend"}
+_NOT_WITH_A_CACHE = frozenset([*packing.DESCRIPTIONS, *_GDN_OPTIONS, *_KDA_OPTIONS])
 
 
-def _can_be_skipped(module: nn.Module, forward: Any, weight: Tensor, x: Tensor) -> bool:
+def _can_be_skipped(module: nn.Module, forward: Any, weight: str, x: Tensor) -> bool:
     """Whether we may use a part's weights without calling it. accelerate's usual hook only moves tensors."""
     only_aligns = type(module.__dict__.get("_hf_hook")).__name__ == "AlignDevicesHook"
     has_own = "forward" in module.__dict__ and not only_aligns
-    return type(module).forward is forward and not (has_own or compat.has_hooks(module)) and weight.device == x.device
+    is_plain = type(module).forward is forward and not (has_own or compat.has_hooks(module))
+    return is_plain and getattr(module, weight).device == x.device
 
 
 def _cache_layer(cache: Any, block: Any, kwargs: dict[str, Any]) -> Any:
@@ -128,8 +129,8 @@ class WholeBlock:
                 (cache is not None and layer is None)
                 or is_wrapped(block)
                 or conv.weight.device != x.device
-                or not _can_be_skipped(norm, norm_forward, norm.weight, x)
-                or (gate_forward and not _can_be_skipped(gate, gate_forward, gate.A_log, x))
+                or not _can_be_skipped(norm, norm_forward, "weight", x)
+                or (gate_forward and not _can_be_skipped(gate, gate_forward, "A_log", x))
             ):
                 return own_forward(block, x, **{cache_name: cache}, attention_mask=attention_mask, **kwargs)
             projected = layout.project(block, x if attention_mask is None else without_padding(x, attention_mask))
@@ -144,7 +145,6 @@ class WholeBlock:
                     conv_bias=conv.bias,
                     norm_activation=norm.activation,
                     eps=norm.variance_epsilon,
-                    backend=kwargs.get("backend", "auto"),
                     **_gate_options(gate, layout),
                 )
                 _count(layer, x.shape[1])
