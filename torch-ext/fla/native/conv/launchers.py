@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..runtime.arithmetic import cdiv, next_power_of_2
+from ..runtime.eager import dense
 from ..runtime.launch import dependent_launch, launch
 from ..runtime.pool import delivered, is_ready_for_output
 from ..runtime.routing import Call
@@ -72,10 +73,10 @@ def _operands(call: ConvCall, numbered: Tensor | None = None) -> list[Tensor | N
     x, weight, bias, history, cu_seqlens, seq_idx = call.inputs
     if history is not None and history.shape[2] != (span := span_of(call.inputs, call.options)):
         history = history[:, :, -int(span) :]
-    dense = [None if tensor is None else tensor.contiguous() for tensor in (weight, bias, history, seq_idx)]
+    operands = list(map(dense, (weight, bias, history, seq_idx)))
     if cu_seqlens is not None:
-        dense[3] = number_sequences(cu_seqlens, x.shape[2]) if numbered is None else numbered
-    return dense
+        operands[3] = number_sequences(cu_seqlens, x.shape[2]) if numbered is None else numbered
+    return operands
 
 
 def _convolve(call: ConvCall, y: Tensor) -> Tensor | None:
@@ -124,10 +125,6 @@ def backward(call: ConvCall, d_y: Tensor, numbered: Tensor | None = None) -> tup
     return d_x, d_weight, None if inputs.bias is None else totals[-1].to(inputs.bias.dtype), d_state, None, None
 
 
-def _dense(tensor: Tensor | None) -> Tensor | None:
-    return None if tensor is None else tensor.contiguous()
-
-
 def update_into(call: UpdateCall, y: Tensor, is_convolved: bool = False) -> None:
     """`y` is dense as [B, T, D]. If it `is_convolved`, it lacks only what the states add."""
     inputs, state = call.inputs, call.inputs.state
@@ -138,7 +135,7 @@ def update_into(call: UpdateCall, y: Tensor, is_convolved: bool = False) -> None
         (inputs.sequences * cdiv(channels, UPDATE_CHANNELS),),
         inputs.x,
         state,
-        *map(_dense, (inputs.weight, inputs.bias, inputs.cu_seqlens, inputs.num_accepted_tokens)),
+        *map(dense, (inputs.weight, inputs.bias, inputs.cu_seqlens, inputs.num_accepted_tokens)),
         inputs.rows.dense(),
         y,
         inputs.x.stride(),

@@ -7,6 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..runtime.arithmetic import cdiv, next_power_of_2
+from ..runtime.eager import dense
 from ..runtime.hardware import Hardware
 from ..runtime.launch import dependent_launch, launch
 from ..runtime.pool import Rows
@@ -79,10 +80,6 @@ def _fixed_within_rows(strides: tuple[int, ...]) -> tuple[Any, ...]:
     return strides[0], *(tl.constexpr(int(stride)) for stride in strides[1:])
 
 
-def _dense(tensor: Tensor | None) -> Tensor | None:
-    return tensor if tensor is None else tensor.contiguous()
-
-
 class _Pooled(NamedTuple):
     """What the kernel needs beyond a plain call, when it works in place."""
 
@@ -100,8 +97,8 @@ def _decode(call: DeltaCall, o: Tensor, target: Tensor | None, pooled: _Pooled |
     x, options, (rows, token_rows, handover, norm) = call.inputs, call.options, pooled or (Rows(), None, None, None)
     (_, T, H, K), (_, _, HV, V), N = x.q.shape, x.v.shape, sequence_count(x)
     H, HV, K, V, v_first = int(H), int(HV), int(K), int(V), options.state_v_first
-    dense = _k_first((HV * K * V, K * V, state_shape(x, options)[2], 1), v_first)
-    source = dense if x.initial_state is None else _k_first(x.initial_state.stride(), v_first)
+    compact = _k_first((HV * K * V, K * V, state_shape(x, options)[2], 1), v_first)
+    source = compact if x.initial_state is None else _k_first(x.initial_state.stride(), v_first)
     one_token = x.cu_seqlens is None and T == 1
     if norm is None:
         are_drafts = token_rows is not None and rows.final_state_indices is None
@@ -114,17 +111,17 @@ def _decode(call: DeltaCall, o: Tensor, target: Tensor | None, pooled: _Pooled |
         x.q.device,
         (N * (HV * cdiv(V, tiles["BV"])),),
         *x.by_token,
-        *map(_dense, (x.A_log, x.dt_bias)),
+        *map(dense, (x.A_log, x.dt_bias)),
         x.initial_state,
-        _dense(x.cu_seqlens),
+        dense(x.cu_seqlens),
         rows.dense(),
-        _dense(token_rows),
+        dense(token_rows),
         handover,
         target,
         o,
         *map(_strides, x.by_token),
         _fixed_within_rows(source),
-        _fixed_within_rows(source if pooled else dense),
+        _fixed_within_rows(source if pooled else compact),
         *_norm_arguments(norm),
         T,
         N,

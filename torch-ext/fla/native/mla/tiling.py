@@ -52,7 +52,7 @@ def triton_tiling(work: Attention, hardware: Hardware) -> Tiling:
         choices = [Tiling(_rows(work, 32), 64, 4, 3)]
     elif hardware.arch == "sm90" and narrow and work.latent.itemsize == 1 and _rows(work, 32) == 16:
         choices = [Tiling(16, 32, 4, 3, per_sm=2)]
-    elif 100 <= hardware.capability < 120 and narrow:  # Its code spills with more keys.
+    elif hardware.has_tensor_memory and narrow:  # Its code spills with more keys.
         choices = [Tiling(_rows(work, 32), 32, 8, 5), Tiling(16, 32, 8, 3)]
     else:
         choices = [Tiling(_rows(work, 32), 64, 8, 3), Tiling(16, 32, 8, 3)] if narrow else [Tiling(16, 16, 8, 3)]

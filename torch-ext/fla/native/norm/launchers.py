@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.arithmetic import cdiv, next_power_of_2
+from ..runtime.eager import dense
 from ..runtime.launch import launch
 from .call import Inputs, NormCall
 from .kernels import norm_backward_kernel, norm_forward_kernel
@@ -30,7 +31,7 @@ def _as_rows(x: Tensor) -> tuple[Tensor, int]:
 
 
 def _affine(inputs: Inputs) -> tuple[Tensor, Tensor | None]:
-    return inputs.weight.contiguous(), None if inputs.bias is None else inputs.bias.contiguous()
+    return inputs.weight.contiguous(), dense(inputs.bias)
 
 
 def forward(call: NormCall) -> tuple[Tensor]:

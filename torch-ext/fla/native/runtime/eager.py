@@ -41,3 +41,7 @@ def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[
 
 def is_float(tensor: Tensor | None) -> bool:
     return tensor is not None and tensor.is_floating_point()
+
+
+def dense(tensor: Tensor | None) -> Tensor | None:
+    return None if tensor is None else tensor.contiguous()

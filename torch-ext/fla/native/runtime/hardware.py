@@ -29,6 +29,11 @@ class Hardware:
         return self.arch.startswith(("sm8", "sm12"))
 
     @property
+    def has_tensor_memory(self) -> bool:
+        """Whether it is a Blackwell server, whose products accumulate there."""
+        return 100 <= self.capability < 120
+
+    @property
     def is_rdna(self) -> bool:
         """Whether it is one of AMD's graphics cards, whose warps have half the lanes, and so half the registers."""
         return self.arch.startswith(("gfx10", "gfx11", "gfx120"))

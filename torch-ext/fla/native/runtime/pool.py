@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .checks import INDICES, Checks
+from .eager import dense
 
 CHECKPOINT_SPACING = 64  # tokens
 
@@ -22,7 +23,7 @@ class Rows(NamedTuple):
     checkpoint_indices: Tensor | None = None
 
     def dense(self) -> "Rows":
-        return Rows._make(None if each is None else each.contiguous() for each in self)
+        return Rows._make(map(dense, self))
 
     @property
     def are_given(self) -> bool:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...runtime.eager import dense
 from ..call import DeltaCall, Inputs, Result, Variant
 from . import float16, split, workspace
 from .common.pool import Pool
@@ -62,9 +63,7 @@ def _dense_state(state: Tensor | None) -> Tensor | None:
 def _dense_where_needed(x: Inputs) -> Inputs:
     """The kernels take any strides between tokens, heads and batches, and nowhere else."""
     q, k, v, g, beta = map(_channels_last, x.by_token)
-    A_log, dt_bias, cu_seqlens = (
-        None if each is None else each.contiguous() for each in (x.A_log, x.dt_bias, x.cu_seqlens)
-    )
+    A_log, dt_bias, cu_seqlens = map(dense, (x.A_log, x.dt_bias, x.cu_seqlens))
     return Inputs(q, k, v, g, beta, A_log, dt_bias, _dense_state(x.initial_state), cu_seqlens)
 
 

@@ -15,7 +15,7 @@ def unsupported(call: DeltaCall) -> str | None:
         return f"needs backend='triton' on {card.arch}, whose registers are too few for these kernels to be fast"
     if options.return_intermediate_states and options.chunk_size != 64:
         return f"returns intermediate states only for chunk_size 64, got {options.chunk_size}"
-    if x.q.dtype == torch.float32 and 100 <= card.capability < 120:
+    if x.q.dtype == torch.float32 and card.has_tensor_memory:
         return f"needs bfloat16 or float16 on {card.arch}, whose tensor memory cannot hold the float32 products"
     most_keys = _most_key_channels(x.q.dtype, card)
     if x.q.shape[3] > most_keys:

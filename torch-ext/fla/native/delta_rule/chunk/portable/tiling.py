@@ -49,7 +49,7 @@ def gradient_tiling(plan: Plan) -> GradientTiling:
     # has two.
     card, is_kda = plan.hardware, plan.heads.per_channel
     least = 64 if card.capability == 90 else 32
-    keys, warps = least if is_kda else 64, 8 if 100 <= card.capability < 120 else 4
+    keys, warps = least if is_kda else 64, 8 if card.has_tensor_memory else 4
     if plan.dtype.itemsize != 2 or card.shared_bytes < 99 * 1024:
         return GradientTiling(least, keys, warps)
     return GradientTiling(128 if plan.heads.padded_value_size == 128 else 64, keys, warps)
