@@ -111,7 +111,7 @@ SCENARIOS = {
         "sm90", "prepare_kda_gluon scan kda_gradients_sm90", "kda", RAGGED, heads=(16, 16), **FUSED
     ),
     "hopper wide values": _training(
-        "sm90", f"{_WARP} scan gdn_gradients_sm80", "gdn", 300, heads=(12, 24), sizes=(96, 192)
+        "sm90", f"{_WARP} scan_sm90 gdn_gradients_sm80", "gdn", 300, heads=(12, 24), sizes=(96, 192)
     ),
     "mma.sync split": _training("sm80", f"{_MMA_SYNC_GDN} summarise_sm80 chain", "gdn", LONG, **FUSED),
     "mma.sync narrow": _training(

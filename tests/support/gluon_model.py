@@ -103,6 +103,7 @@ class Shared:
         self.data.copy_(value)
 
 
+_STORED = {"written", "unfenced", "fenced"}
 _ASYNCHRONOUS = {"loading", "storing", "multiplying", "waited for"}
 
 
@@ -139,6 +140,7 @@ class Program:
 
     def __init__(self):
         self.buffers, self.turns, self.arrived = [], Turns(), set()
+        self.waiting = {}  # at each named barrier, the partition that has synced first
         self.copies = [[]]  # the targets of unfinished `cp.async`, in groups
         self.products = collections.defaultdict(list)  # the operands of each partition's unfinished products
 
@@ -149,8 +151,8 @@ class Program:
     def allocate(self, dtype, shape, layout, value=None):
         if dtype == torch.int64:
             barriers = [Barrier(self.turns) for _ in range(shape[0])]
-            return barriers[0] if len(shape) == 1 else types.SimpleNamespace(index=barriers.__getitem__)
-        buffer = self.adopt(torch.full(shape, torch.nan, dtype=dtype))
+            return barriers[0] if len(shape) == 1 else types.SimpleNamespace(index=barriers.__getitem__, shape=shape)
+        buffer = self.adopt(torch.full(shape, torch.nan if dtype.is_floating_point else -(2**30), dtype=dtype))
         if value is not None:
             buffer.store(value)
         return buffer
@@ -164,21 +166,23 @@ class Program:
 
     def fence(self):
         self._turn("written", "fenced")
+        self._turn("unfenced", "fenced")
 
     def barrier(self):
+        self._turn("written", "unfenced")  # Other threads may now load it, but not yet the tensor cores or TMA.
         for use in "read", "fenced", "waited for":
             self._turn(use)
 
     def tma_load(self, descriptor, at, barrier, target, pred=True):
         if pred:
-            target.use("loading", {"read", "written", "fenced", *_ASYNCHRONOUS})
+            target.use("loading", {"read", *_STORED, *_ASYNCHRONOUS})
             window = _window(descriptor, at)
             gaps = [(0, whole - part) for whole, part in zip(target.shape, window.shape, strict=True)]
             target.data.copy_(F.pad(window, sum(reversed(gaps), ())))
             barrier.targets.append(target)
 
     def tma_store(self, descriptor, at, source):
-        source.use("storing", {"written", "fenced", "loading"})
+        source.use("storing", {*_STORED, "loading"})
         window = _window(descriptor, at)
         window.copy_(source.data[tuple(map(slice, window.shape))])
 
@@ -206,7 +210,7 @@ class Program:
         assert a.dtype == b.dtype
         operands = [operand for operand in (a, b) if isinstance(operand, Shared)]
         for operand in operands:
-            operand.use("multiplying", {"written", "fenced", "loading"})
+            operand.use("multiplying", {*_STORED, "loading"})
         self.products[self.turns.current].append(operands)
         result = tile(a.data.float() @ b.data.float()) + (acc[0] if isinstance(acc, list) else acc) * use_acc
         return [result, operands] if is_async else self.mma_wait(0, [[result, operands]])
@@ -226,9 +230,16 @@ class Program:
         self.arrived.add(name)
 
     def sync(self, name):
-        self.turns.wait_until(lambda: name in self.arrived)
-        self.arrived.remove(name)
+        """The other partition may arrive, or sync as well."""
         self.barrier()
+        if name in self.waiting:
+            del self.waiting[name]
+            return
+        me = self.waiting[name] = self.turns.current
+        self.turns.wait_until(lambda: name in self.arrived or self.waiting.get(name) != me)
+        if self.waiting.get(name) == me:
+            del self.waiting[name]
+            self.arrived.remove(name)
 
     def assembly(self, asm, constraints, args, dtype, is_pure, pack):
         """A named barrier, a choice, a comparison that masks, a transposition, a cast, or a prefetch."""
@@ -262,7 +273,7 @@ def _elementwise(function):
 def _names(program, index, count):
     """What a kernel's global names stand for."""
     language = types.SimpleNamespace(
-        **{name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "int32", "int64", "sum", "max")},
+        **{name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "int32", "int64", "sum")},
         **{name: _elementwise(getattr(torch, name)) for name in ("abs", "exp", "exp2", "rsqrt", "where")},
         **{name: _elementwise(getattr(torch, name)) for name in ("maximum", "minimum")},
         **dict.fromkeys(["BlockedLayout", "DotOperandLayout", "SliceLayout", "SwizzledSharedLayout"], _nothing),
@@ -283,6 +294,7 @@ def _names(program, index, count):
         inline_asm_elementwise=program.assembly,
         join=lambda a, b: torch.stack([a, b], -1),
         load=Pointer.load,
+        max=lambda x, axis=(): x.amax(axis),
         num_warps=lambda: 8,
         num_programs=lambda axis: count,
         program_id=lambda axis: tile(index),

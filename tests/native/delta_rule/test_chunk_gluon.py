@@ -52,7 +52,7 @@ def test_each_broken_condition_is_refused(change, reason):
         (2, 32, {}, False),
         (1, 8, {}, False),
         (4, 32, {"time_split": False}, False),
-        (4, 32, {"use_qk_l2norm_in_kernel": False}, False),
+        (4, 32, {"use_qk_l2norm_in_kernel": False}, True),
         (4, 32, {"backend": "triton"}, False),
         (4, 32, {"return_intermediate_states": True}, False),
     ],
@@ -69,7 +69,7 @@ def test_only_a_full_gpu_takes_the_fused_kernel_whatever_the_length(batch, heads
     ("call", "kernels"),
     [
         ({"K": 64, "V": 64}, {"scan_sm80", "gdn_gradients_sm80"}),
-        ({"K": 96, "V": 192}, {"scan", "gdn_gradients_sm80"}),
+        ({"K": 96, "V": 192}, {"scan_sm90", "gdn_gradients_sm80"}),
         ({"kda": True, "K": 64}, {"prepare_kda_gluon", "scan_sm80", "gradients"}),
     ],
 )
@@ -78,7 +78,7 @@ def test_hopper_borrows_the_set_for_mma_sync_for_other_head_sizes(call, kernels,
     x = meta_call(**call)
     with as_card(HOPPER), launches() as ran:
         cases.CHUNK["kda" if "kda" in call else "gdn"](**x | {"v": x["v"].requires_grad_()})[0].sum().backward()
-    assert kernels <= set(ran) and not any(name.endswith("_sm90") for name in ran)
+    assert kernels <= set(ran) and {name for name in ran if name.endswith("_sm90")} <= kernels
 
 
 def every_launch(hardware, kda):
@@ -171,6 +171,14 @@ def test_smaller_heads_as_views_among_nans(kind, op, heads):
     cases.check(op, x, gradients=True)
 
 
+@on_sets(("gdn", "sm90"), ("gdn", "fused"))
+@pytest.mark.parametrize("values", [40, 192, 256])
+def test_hoppers_scan_takes_any_number_of_values(kind, op, values):
+    with launches() as ran:
+        cases.check(op, make(kind, 70, heads=(1, 1), sizes=(96, values)), gradients=True)
+    assert "scan_sm90" in ran
+
+
 @on_sets(("gdn", "fused"))
 def test_the_fused_kernel_goes_round_its_rings_with_no_state_given_or_asked_for(kind, op):
     cases.check(op, make(kind, 450, initial_state=None, output_final_state=False), gradients=True)
@@ -224,13 +232,13 @@ def with_odd_tokens(x):
     return x
 
 
-@pytest.mark.gluon_model
-@pytest.mark.parametrize(("kind", "name"), [("gdn", "sm80"), ("kda", "sm80"), ("gdn", "sm90"), ("kda", "sm90")])
-def test_keys_that_the_caller_normalised_are_prepared_quickly_and_any_others_exactly(kind, op):
+@every_kernel
+def test_keys_that_the_caller_normalised_are_prepared_quickly_and_any_others_exactly(kind, name, op):
     x = with_odd_tokens(make(kind, 140, use_qk_l2norm_in_kernel=False))
     with launches() as ran:
         o = cases.check(op, x, gradients=True)["o"]
-    assert {"prepare_gdn_in_a_warp" if kind == "gdn" else "prepare_kda_gluon", f"prepare_{kind}"} <= set(ran)
+    quick = "prepare_gdn_in_a_warp" if kind == "gdn" else "prepare_kda_gluon"
+    assert ({"gdn_fused_sm90"} if name == "fused" else {quick, f"prepare_{kind}"}) <= set(ran)
     errors = (o - cases.exact(**x)[0]).flatten(2).norm(dim=2) / o.float().flatten(2).norm(dim=2)
     assert errors.max() < 1.5e-2, "the long query must not hide the other tokens' errors"
     x["k"][:, 21] = x["k"][:, 20]

@@ -68,7 +68,7 @@ def gluon_tiling(work: Attention, hardware: Hardware) -> Tiling:
         return Tiling(rows, 32, rows // 4, 4 if hardware.shared_bytes >= 163 * 1024 else 2)
     rows = 16 if hardware.arch == "gfx950" else _rows(work, WIDE)
     if rows == WIDE:
-        return Tiling(WIDE, 32, 8, 6)
+        return Tiling(WIDE, 32, 8, 4 if work.latent.itemsize == 1 else 6)
     if work.latent.itemsize == 1:  # one program widens while the other multiplies
         return Tiling(16, 64, 4, 2, per_sm=2)
     return Tiling(rows, 64, 4 if rows == 16 else 8, 2)

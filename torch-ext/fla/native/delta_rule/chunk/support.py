@@ -4,7 +4,7 @@ import torch
 
 from ...runtime import hardware
 from ...runtime.hardware import Hardware
-from ..call import DeltaCall
+from ..call import DeltaCall, Variant
 
 
 def unsupported(call: DeltaCall) -> str | None:
@@ -42,8 +42,8 @@ def gluon_unsupported(call: DeltaCall) -> str | None:
 def takes_hoppers_set(call: DeltaCall) -> bool:
     """Any other call on the Gluon route takes the set for `mma.sync`, which Hopper also has."""
     x = call.inputs
-    has_sizes = 64 < x.k.shape[3] <= 128 and 64 < x.v.shape[3] <= 128
-    return call.hardware.arch == "sm90" and has_sizes and x.g.dtype != torch.float64
+    has_values = call.options.variant is Variant.GDN or 64 < x.v.shape[3] <= 128
+    return call.hardware.arch == "sm90" and 64 < x.k.shape[3] <= 128 and has_values and x.g.dtype != torch.float64
 
 
 def _most_key_channels(dtype: torch.dtype, card: Hardware) -> int:

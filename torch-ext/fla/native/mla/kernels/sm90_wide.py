@@ -10,7 +10,7 @@ An FP8 cache goes through a ring of its own, from which those two groups widen a
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from ...device.hopper import fence_and_sync, named_barrier
 from ...device.operands import MATRIX, VECTOR, in_every_warp, to_16_bits, to_float32, to_shared
@@ -24,7 +24,8 @@ _SUMS = gl.constexpr(accumulator(4, 2, 512))
 _BY_ROW = gl.constexpr(gl.SliceLayout(1, _SUMS.value))
 _HEADROOM = gl.constexpr(4)  # so that the sums are seldom rescaled
 _SCORING_REGISTERS = gl.constexpr(184)  # of 168 for each thread; the others then have 160
-_WIDENED = gl.constexpr(3)  # tiles: one is summed, one is scored, and one is written
+# Of the widened tiles, one is summed, one is scored, one waits for a fence, and one is written.
+_WIDENED = gl.constexpr(4)
 # Named barriers. Both partitions wait at _TURN, after which the newest weights and the next tile are there.
 _TURN, _SCORED = gl.constexpr(8), gl.constexpr(9)
 
@@ -63,8 +64,6 @@ def _weigh(tiles, shrinks, totals, buffers, piece, STATIC: gl.constexpr):
         named_barrier("sync", _TURN)
     for tile in tl.range(gl.cdiv(piece.end - piece.start, KEYS), disable_licm=True):
         latent, rope, start = latents.index(stage), ropes.index(stage), piece.start + tile * KEYS
-        if FP8:
-            fence_async_shared()  # for the widened tile
         scores = warpgroup_mma(held_rope, rope.permute((1, 0)), zeros, use_acc=False, is_async=True)
         scores = warpgroup_mma(q_latent, latent.permute((1, 0)), scores, is_async=True)
         if tile > 0:
@@ -100,23 +99,33 @@ def _rescale(acc, shrink):
 
 
 @gluon.jit
-def _widen(ring, tiles, tile, HALF: gl.constexpr):
-    """Half of a tile's latent part, and with the second its RoPE part. Triton puts a barrier between any two pieces
-    of one buffer, and all at once would not fit in the registers."""
-    stage, into = tile % ring[0].shape[0], tile % _WIDENED
-    if HALF == 1:
-        rope = ring[1].index(stage).load(gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0]))
-        tiles[1].index(into).store(fp8.upcast(rope, gl.float16))
-    latent = ring[0].index(stage).slice(256 * HALF, 256, 1).load(gl.BlockedLayout([1, 8], [2, 16], [8, 1], [1, 0]))
-    tiles[0].index(into).slice(256 * HALF, 256, 1).store(fp8.upcast(latent, gl.float16))
+def _read(ring, stage, HALF: gl.constexpr):
+    """Half of an FP8 tile's latent part, and with the first its RoPE part. All at once would not fit the registers."""
+    parts = (ring[0].index(stage).slice(256 * HALF, 256, 1).load(gl.BlockedLayout([1, 8], [2, 16], [8, 1], [1, 0])),)
+    if HALF == 0:
+        parts += (ring[1].index(stage).load(gl.BlockedLayout([1, 8], [4, 8], [8, 1], [1, 0])),)
+    return parts
+
+
+@gluon.jit
+def _widen(parts, tiles, stage, HALF: gl.constexpr):
+    tiles[0].index(stage).slice(256 * HALF, 256, 1).store(fp8.upcast(parts[0], gl.float16))
+    if HALF == 0:
+        tiles[1].index(stage).store(fp8.upcast(parts[1], gl.float16))
+
+
+@gluon.jit
+def _widen_first(ring, tiles, stage):
+    _widen(_read(ring, stage, 0), tiles, stage, 0)
+    _widen(_read(ring, stage, 1), tiles, stage, 1)
 
 
 @gluon.jit
 def _sum(ring, tiles, shrinks, totals, buffers, piece, ARCH: gl.constexpr, STATIC: gl.constexpr):
     """The cache is copied to `ring`, and the products read `tiles`. In 16 bits those are the same."""
     KEYS: gl.constexpr = STATIC.keys
-    AHEAD: gl.constexpr = STATIC.stages - 1
     FP8: gl.constexpr = ring[0].dtype.primitive_bitwidth == 8
+    AHEAD: gl.constexpr = STATIC.stages if FP8 else STATIC.stages - 1  # An FP8 tile's stage is free once it is widened.
     latents, ropes = tiles
     first = first_pages(buffers, piece, AHEAD, ARCH, STATIC)
     is_bad = fill_ring(ring[0], ring[1], buffers, piece, first, ARCH, STATIC)
@@ -126,34 +135,41 @@ def _sum(ring, tiles, shrinks, totals, buffers, piece, ARCH: gl.constexpr, STATI
         q_latent = schedule.load_query(buffers, piece, o_row, columns(512, ARCH.query), 0, 512, STATIC)
         q_rope = schedule.load_query(buffers, piece, o_row, columns(64, ARCH.query), 512, 64, STATIC)
         totals.index(0).store(fp8.largest_of(q_latent, q_rope))
-    _land(AHEAD - 1, ARCH)
-    if FP8:
-        _widen(ring, tiles, gl.to_tensor(0), 0)
-        _widen(ring, tiles, gl.to_tensor(0), 1)
+        ARCH.wait(AHEAD - 1)
+        _widen_first(ring, tiles, 0)
+        fence_and_sync()
+    else:
+        _land(AHEAD - 1, ARCH)
     named_barrier("sync", _TURN)
-    _land(AHEAD - 2, ARCH)
     if FP8:
-        _widen(ring, tiles, gl.to_tensor(1), 0)
-        _widen(ring, tiles, gl.to_tensor(1), 1)
-    acc, stage, free, pages = gl.zeros([64, 512], gl.float32, _SUMS), 0, AHEAD, first[AHEAD]
+        ARCH.wait(1)
+        for early in tl.range(1, _WIDENED - 1, loop_unroll_factor=1):
+            _widen_first(ring, tiles, early)
+        fence_and_sync()
+    else:
+        _land(AHEAD - 2, ARCH)
+    acc, stage, free, pages = gl.zeros([64, 512], gl.float32, _SUMS), 0, STATIC.stages - 1, first[AHEAD]
     for tile in tl.range(count, disable_licm=True):
-        refill = piece.start + (tile + AHEAD) * KEYS
+        refill, into = piece.start + (tile + AHEAD) * KEYS, stage if FP8 else free
         named_barrier("sync", _TURN)  # every warp is then done with the `free` stage too
-        _land(AHEAD - 3, ARCH)
+        _land(0 if FP8 else AHEAD - 3, ARCH)
         next_pages = look_up(buffers, piece, refill + KEYS, ARCH, STATIC)
+        if FP8:  # Each read starts long before its use, as the products keep shared memory busy.
+            parts = _read(ring, free, 0)
         # In between, this keeps ptxas from moving the lookup behind the copy, where it would wait for it.
         acc = _rescale(acc, shrinks.index(tile % 2))
-        fetch(ring[0].index(free), ring[1].index(free), buffers, piece, refill, pages, ARCH, STATIC)
+        fetch(ring[0].index(into), ring[1].index(into), buffers, piece, refill, pages, ARCH, STATIC)
         is_bad |= schedule.is_outside(piece, pages[0])
         if FP8:
-            _widen(ring, tiles, tile + 2, 0)
+            _widen(parts, tiles, free, 0)
+            parts = _read(ring, free, 1)
         if tile + 1 < count:
             named_barrier("sync", _SCORED)
         acc = warpgroup_mma(ropes.index(stage).permute((1, 0)), latents.index(stage), acc, is_async=FP8)
         if FP8:
-            _widen(ring, tiles, tile + 2, 1)
+            _widen(parts, tiles, free, 1)
             acc = warpgroup_mma_wait(0, (acc,))
-        free, stage, pages = next_stage(free, ring[0]) if FP8 else stage, next_stage(stage, latents), next_pages
+        free, stage, pages = stage, next_stage(stage, latents), next_pages
     ARCH.wait(0)
     named_barrier("sync", _TURN)
     peak, mass = totals.index(0).load(_BY_ROW), totals.index(1).load(_BY_ROW)

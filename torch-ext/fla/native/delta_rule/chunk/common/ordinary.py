@@ -13,14 +13,20 @@ from .places import CHUNK
 
 
 @triton.jit
-def has_ordinary_lengths(k_squares, q_squares):
-    is_unit = (k_squares >= 0.5) & (k_squares <= 1.02)
-    return (is_unit | (k_squares == 0)) & ((q_squares >= 2.0**-16) | (q_squares == 0)) & (q_squares <= 16)
+def has_length_1(squares):
+    return (squares >= 0.5) & (squares <= 1.02)
+
+
+@triton.jit
+def is_strength(beta):
+    return (beta >= 0) & (beta <= 2)
 
 
 @triton.jit
 def is_ordinary(k_squares, q_squares, beta):
-    return has_ordinary_lengths(k_squares, q_squares) & (beta >= 0) & (beta <= 2) & (beta * k_squares <= 2.01)
+    key = has_length_1(k_squares) | (k_squares == 0)
+    query = ((q_squares >= 2.0**-16) | (q_squares == 0)) & (q_squares <= 16)
+    return key & query & is_strength(beta) & (beta * k_squares <= 2.01)
 
 
 @triton.jit

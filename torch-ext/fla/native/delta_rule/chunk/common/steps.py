@@ -11,7 +11,7 @@ import triton.language as tl
 from ....device.activations import LOG2_E, log_gate, write_strength
 from ....runtime import compat
 from .places import CHUNK
-from .tokens import load_scalars, load_tile
+from .tokens import load_raw_scalars, load_scalars, load_tile
 
 # Float32 operands are split into three bfloat16 products. TF32 truncates, and its bias builds up along a sequence.
 _PRECISION = tl.constexpr("ieee" if compat.is_interpreting() else "bf16x3")
@@ -120,6 +120,20 @@ def activate_gate(raw, ACT: tl.constexpr):
     if ACT.gate:
         g = tl.where(real, log_gate(g, rate, bias, ACT.lower_bound), 0.0)
     return tl.maximum(g * LOG2_E, GATE_FLOOR, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def load_raw_gates(G, Beta, at, hv, o_token):
+    """GDN's g and beta. Nothing waits for them before `activate_gates`."""
+    return load_raw_scalars(G, at, hv, o_token), load_raw_scalars(Beta, at, hv, o_token)
+
+
+@triton.jit
+def activate_gates(raw, ALog, DtBias, at, hv, o_token, HEADS: tl.constexpr, ACT: tl.constexpr):
+    """The log-gate and beta; both 0 past the sequence's end."""
+    rate, bias = gate_parameters(ALog, DtBias, hv, 0, HEADS)
+    g = activate_gate(RawGate(raw[0].to(tl.float32), rate, bias, o_token < at.left), ACT)
+    return g, tl.where(o_token < at.left, write_strength(raw[1].to(tl.float32), ACT.beta_sigmoid), 0.0)
 
 
 @triton.jit

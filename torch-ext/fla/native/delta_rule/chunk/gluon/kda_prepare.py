@@ -35,8 +35,10 @@ from .square import (
     SQUARE,
     TILES,
     as_tiles,
+    gram,
     in_a_tile,
     on_the_diagonal,
+    squared_lengths,
     store_triangle,
     substitute,
     times,
@@ -126,23 +128,12 @@ def _store_tile(Tiles, record, WHICH: gl.constexpr, half: gl.constexpr, x, HEADS
 
 
 @gluon.jit
-def _gram(x, y):
-    """Of the halves of two tensors, within each tile."""
-    gram = gl.full([4, 16, 16], 0, gl.float32, TILES)
-    for half in gl.static_range(len(x)):
-        gram = times_transpose(as_tiles(x[half]), as_tiles(y[half]), gram)
-    return gram
-
-
-@gluon.jit
 def _normalise(loaded, ACT: gl.constexpr):
     """The halves in float16, and the squared lengths that they had."""
     halves, unit = (), ()
     for half in gl.static_range(len(loaded)):
         halves += (_renamed(loaded[half], SQUARE),)
-    j, i = in_a_tile()
-    squares = gl.sum(gl.where(i == j, _gram(halves, halves), 0.0), 2).reshape([CHUNK])
-    squares = gl.convert_layout(squares, ROWS, assert_trivial=True)
+    squares = squared_lengths(halves)
     for half in gl.static_range(len(loaded)):
         unit += (to_16_bits(to_float32(halves[half]) * inverse_norm(squares, ACT)[:, None], HALF=True),)
     return unit, squares
@@ -162,7 +153,7 @@ def _within_tiles(q, k, gates, beta):
     j, i = in_a_tile()
     beta = gl.convert_layout(beta.reshape([4, 16]), gl.SliceLayout(2, TILES))[:, :, None]
     zeros = gl.full([4, 16, 16], 0, gl.float32, TILES)
-    p = gl.where(i == j, _gram(k, q), 0.0)
+    p = gl.where(i == j, gram(k, q), 0.0)
     inverse = gl.where(i == j, 1.0, zeros).to(gl.float16)
     transposed = inverse
     for level in tl.range(4, disable_licm=True):

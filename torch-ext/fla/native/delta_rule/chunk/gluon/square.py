@@ -10,7 +10,7 @@ from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from ....device.mma_sync import multiply
-from ....device.operands import as_left_operand, mask_columns, quarters, select, to_16_bits
+from ....device.operands import as_left_operand, joined, quarters, select, to_16_bits
 from ..common import records
 from ..common.places import CHUNK
 
@@ -45,30 +45,52 @@ def in_a_tile():
 
 
 @gluon.jit
+def _warp():
+    return gl.arange(0, 4, gl.SliceLayout(1, gl.SliceLayout(2, TILES)))[:, None, None]
+
+
+@gluon.jit
 def diagonal_tiles(x):
     parts = quarters(x)
-    warp = gl.arange(0, 4, gl.SliceLayout(1, gl.SliceLayout(2, TILES)))[:, None, None]
     tiles = as_tiles(parts[0])
     for n in gl.static_range(1, 4):
-        tiles = select(warp == n, as_tiles(parts[n]), tiles)
+        tiles = select(_warp() == n, as_tiles(parts[n]), tiles)
     return tiles
 
 
 @gluon.jit
-def diagonal(x):
-    """In the layout ROWS."""
+def gram(x, y):
+    """Within each tile, of two tensors that are given as blocks of channels in the layout SQUARE."""
+    products = gl.full([4, 16, 16], 0, gl.float32, TILES)
+    for block in gl.static_range(len(x)):
+        products = times_transpose(as_tiles(x[block]), as_tiles(y[block]), products)
+    return products
+
+
+@gluon.jit
+def squared_lengths(x):
+    """Of the rows of such a tensor, in the layout ROWS."""
     row, column = in_a_tile()
-    return gl.convert_layout(gl.sum(gl.where(row == column, diagonal_tiles(x), 0.0), 2).reshape([CHUNK]), ROWS)
+    squares = gl.sum(gl.where(row == column, gram(x, x), 0.0), 2).reshape([CHUNK])
+    return gl.convert_layout(squares, ROWS, assert_trivial=True)
 
 
 @gluon.jit
 def on_the_diagonal(tiles):
-    rows = gl.join(tiles, tiles)
-    rows = gl.join(rows, rows).permute((0, 1, 3, 4, 2)).reshape([CHUNK, CHUNK])
-    start = gl.arange(0, CHUNK, ROWS) // 16 * 16
-    return mask_columns(
-        mask_columns(gl.convert_layout(rows, SQUARE, assert_trivial=True), "ge", start), "lt", start + 16
-    )
+    zeros, parts = gl.full([4, 16, 16], 0, tiles.dtype, TILES), ()
+    for n in gl.static_range(4):
+        parts += (select(_warp() == n, tiles, zeros).reshape([CHUNK, 16]),)
+    return gl.convert_layout(joined(parts), SQUARE, assert_trivial=True)
+
+
+@gluon.jit
+def right_of_the_diagonal(x):
+    """The tiles that are, and zeros elsewhere."""
+    zeros, given = gl.full([4, 16, 16], 0, x.dtype, TILES), quarters(x)
+    parts = (zeros.reshape([CHUNK, 16]),)
+    for n in gl.static_range(1, 4):
+        parts += (select(_warp() < n, as_tiles(given[n]), zeros).reshape([CHUNK, 16]),)
+    return gl.convert_layout(joined(parts), SQUARE, assert_trivial=True)
 
 
 @gluon.jit

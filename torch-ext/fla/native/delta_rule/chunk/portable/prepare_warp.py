@@ -16,11 +16,9 @@ from ..common import ordinary, records
 from ..common.places import CHUNK, adjacent, find_chunk
 from ..common.steps import (
     BETA_GAIN,
-    Gates,
-    activate_gate,
+    activate_gates,
     inverse_norm,
-    load_beta,
-    load_raw_gate,
+    load_raw_gates,
     running_gate,
     two_terms,
     with_gain,
@@ -28,13 +26,18 @@ from ..common.steps import (
 from ..common.tokens import first_row
 
 _INTERPRETED = tl.constexpr(compat.is_interpreting())
-_KEY_BLOCK = tl.constexpr(64)  # channels loaded at a time
+_KEY_BLOCK = tl.constexpr(32)  # channels loaded at a time
 
 
 @triton.jit
 def _times_transpose(x, y, acc=None, DTYPE: tl.constexpr = tl.float16):
     """x @ y.T. A plain y.T would go through shared memory."""
     return tl.dot(x, y.reshape(16, 2, 8).permute(1, 2, 0).reshape(16, 16), acc, out_dtype=DTYPE)
+
+
+@triton.jit
+def _diagonal(tile):
+    return tl.sum(tl.where(tl.arange(0, 16)[:, None] == tl.arange(0, 16)[None, :], tile, 0.0), 1)
 
 
 @triton.jit
@@ -68,23 +71,20 @@ def _store_tile(Triangles, record, DOWN: tl.constexpr, ACROSS: tl.constexpr, til
 @triton.jit
 def _load_rows(X, p_first, TILE: tl.constexpr, row, tokens, channels, HEADS: tl.constexpr):
     o_key, m_rows = tl.arange(0, _KEY_BLOCK)[None, :], 16 * TILE + row < tokens
-    if HEADS.key_size % 64:
+    if HEADS.key_size % _KEY_BLOCK.value:
         m_rows &= o_key < channels
     return tl.load(p_first + 16 * TILE * X.token_stride + (row * X.token_stride + o_key), m_rows, 0.0)
 
 
 @triton.jit
-def _gram_tiles(Q, K, at, h, CHECKS: tl.constexpr, HEADS: tl.constexpr, ACT: tl.constexpr):
-    """The lower tiles of the normalised -K K^T and Q K^T, and the squared lengths of k and q.
-
-    The rows of Q K^T are readers. If it CHECKS, a token whose lengths are not ordinary gets zeros in K K^T."""
-    row, column = tl.arange(0, 16)[:, None], tl.arange(0, 16)[None, :]
-    z = tl.zeros((16, 16), tl.float32)
+def _gram_tiles(Q, K, at, h, HEADS: tl.constexpr):
+    """The lower tiles of K K^T and Q K^T, and q's squared lengths. The rows of the last two are readers."""
+    row, z, none = tl.arange(0, 16)[:, None], tl.zeros((16, 16), tl.float32), tl.zeros((16,), tl.float32)
     kk = ((z,), (z, z), (z, z, z), (z, z, z, z))
     qk = ((z,), (z, z), (z, z, z), (z, z, z, z))
-    qq = (z, z, z, z)
+    qq = (none, none, none, none)
     p_k, p_q = first_row(K, at, h), first_row(Q, at, h)
-    for d in tl.range(0, HEADS.key_size, _KEY_BLOCK, num_stages=2):
+    for d in tl.range(0, HEADS.key_size, _KEY_BLOCK, num_stages=3):
         k, kk_next, qk_next, qq_next = (), (), (), ()
         for i in tl.static_range(4):
             k += (_load_rows(K, p_k + d, i, row, at.left, HEADS.key_size - d, HEADS),)
@@ -95,23 +95,33 @@ def _gram_tiles(Q, K, at, h, CHECKS: tl.constexpr, HEADS: tl.constexpr, ACT: tl.
                 qk_row += (tl.dot(q, k[j].T, qk[i][j]),)
             kk_next += (kk_row,)
             qk_next += (qk_row,)
-            qq_next += (tl.dot(q, q.T, qq[i]),)
+            qq_next += (qq[i] + _diagonal(tl.dot(q, q.T)),)
         kk, qk, qq = kk_next, qk_next, qq_next
-    kk_unit, qk_unit, k_squares, q_squares, k_norm, keeps = (), (), (), (), (), ()
+    return kk, qk, qq
+
+
+@triton.jit
+def _normalise(kk, qk, qq, CHECKS: tl.constexpr, ACT: tl.constexpr):
+    """The tiles of the normalised -K K^T and Q K^T in float16, and the squared lengths of k and q.
+
+    If it CHECKS, a key of another length than 1 counts as zero. A query may have any, as its entries reach no other
+    token's."""
+    row, column = tl.arange(0, 16)[:, None], tl.arange(0, 16)[None, :]
+    kk_unit, qk_unit, k_squares, q_squares, k_norm = (), (), (), (), ()
     for i in tl.static_range(4):
-        k_squares += (tl.sum(tl.where(row == column, kk[i][i], 0.0), 1),)
-        by_reader = tl.sum(tl.where(row == column, qq[i], 0.0), 1)
-        q_squares += (by_reader.reshape(2, 4, 2).permute(1, 0, 2).reshape(16),)
-        k_norm += (inverse_norm(k_squares[i], ACT),)
-        keeps += (ordinary.has_ordinary_lengths(k_squares[i], q_squares[i]),)
+        k_squares += (_diagonal(kk[i][i]),)
+        q_squares += (qq[i].reshape(2, 4, 2).permute(1, 0, 2).reshape(16),)
+        k_norm += (
+            tl.where(ordinary.has_length_1(k_squares[i]), 1.0, 0.0) if CHECKS else inverse_norm(k_squares[i], ACT),
+        )
         kk_row, qk_row = (), ()
         for j in tl.static_range(i + 1):
             a = kk[i][j] * -k_norm[i][:, None] * k_norm[j][None, :]
-            p = qk[i][j] * inverse_norm(by_reader, ACT)[:, None] * k_norm[j][None, :]
-            if i == j:
-                p = tl.where(adjacent(row) >= column, p, 0.0)
-            if CHECKS:  # A reader's own entries of P reach no other token's.
-                a = tl.where(keeps[i][:, None] & keeps[j][None, :], a, 0.0)
+            p = qk[i][j] * inverse_norm(qq[i], ACT)[:, None] * k_norm[j][None, :]
+            if i == j:  # After a `where`, each 16-bit entry would keep a register to itself.
+                p *= (adjacent(row) >= column).to(tl.float32)
+                if CHECKS:  # An infinite squared length has left NaN on the diagonal.
+                    a = tl.maximum(a, -2.0)
             kk_row += (a.to(tl.float16),)
             qk_row += (p.to(tl.float16),)
         kk_unit += (kk_row,)
@@ -166,26 +176,27 @@ def prepare_gdn_in_a_warp(
             for member in range(GROUP):
                 tl.store(Irregular + tl.program_id(0) * GROUP + member, 0)
         return
-    g_next = activate_gate(load_raw_gate(Gates(G, ALog, DtBias), at, h * GROUP, 0, 1, HEADS), ACT)
-    beta_next = load_beta(Beta, at, h * GROUP, ACT)
-    kk, qk, k_squares, q_squares = _gram_tiles(Q, K, at, h, Irregular is not None, HEADS, ACT)
+    kk, qk, qq = _gram_tiles(Q, K, at, h, HEADS)
+    # Any earlier, these would be spilled as they arrive, and the keys' loads would wait for that.
+    o_token = tl.arange(0, CHUNK)
+    raw = load_raw_gates(G, Beta, at, h * GROUP, o_token)
+    kk, qk, k_squares, q_squares = _normalise(kk, qk, qq, Irregular is not None, ACT)
     k_norm, q_norm = inverse_norm(k_squares, ACT), inverse_norm(q_squares, ACT)
     row, column = tl.arange(0, 16)[:, None], tl.arange(0, 16)[None, :]
     as_readers = (adjacent(row) == column).to(tl.float16)
     for member in range(GROUP):
-        record = tl.program_id(0) * GROUP + member
-        gate, total = running_gate(g_next)
-        records.store_gdn_scales(Scales, record, gate, total, beta_next, k_norm, q_norm, scale, BACKWARD, HEADS)
+        record, hv = tl.program_id(0) * GROUP + member, h * GROUP + member
+        g, beta = activate_gates(raw, ALog, DtBias, at, hv, o_token, HEADS, ACT)
+        gate, total = running_gate(g)
+        records.store_gdn_scales(Scales, record, gate, total, beta, k_norm, q_norm, scale, BACKWARD, HEADS)
         if Irregular is not None:
-            keeps = ordinary.is_ordinary(k_squares, q_squares, beta_next)
-            ordinary.count_irregular(Irregular, record, keeps, tl.arange(0, CHUNK))
-            beta_next = tl.where(keeps, beta_next, 0.0)
-        gates, betas = _quarters(gate), _quarters(beta_next)
+            keeps = ordinary.is_ordinary(k_squares, q_squares, beta)
+            ordinary.count_irregular(Irregular, record, keeps, o_token)
+            beta = tl.where(ordinary.is_strength(beta), beta, 0.0)  # With `keeps`, Triton adds 1,000 instructions.
+        gates, betas = _quarters(gate), _quarters(beta)
         readers_gates = _quarters(gate.reshape(4, 4, 2, 2).permute(0, 2, 1, 3).reshape(CHUNK))
-        if GROUP > 1:  # loaded a head ahead, as nothing else hides the wait
-            hv_next = h * GROUP + tl.minimum(member + 1, GROUP - 1)
-            g_next = activate_gate(load_raw_gate(Gates(G, ALog, DtBias), at, hv_next, 0, 1, HEADS), ACT)
-            beta_next = load_beta(Beta, at, hv_next, ACT)
+        if GROUP > 1:  # They are loaded a head ahead, as nothing else hides the wait.
+            raw = load_raw_gates(G, Beta, at, h * GROUP + tl.minimum(member + 1, GROUP - 1), o_token)
         diagonal, diagonal_t = (), ()
         for i in tl.static_range(4):
             inverse, inverse_t = _invert_tile(kk[i][i] * betas[i].to(tl.float16)[:, None])

@@ -50,6 +50,4 @@ def _gdn_gradients(job: Job, scanned: Scanned, found: Gradients) -> None:
 def kernel_set(plan: Plan) -> KernelSet:
     if plan.heads.per_channel:
         return KernelSet(functools.partial(prepare_kda, False), _summarise, _scan, portable.gradients)
-    if plan.hardware.arch == "sm90" and plan.heads.padded_key_size > 64:  # There the portable walks have `wgmma`.
-        return KernelSet(portable.prepare, portable.summarise, portable.scan, _gdn_gradients)
     return KernelSet(portable.prepare, _summarise, _scan, _gdn_gradients)

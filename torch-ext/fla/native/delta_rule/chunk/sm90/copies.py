@@ -68,5 +68,6 @@ def store_chunk(X, at, head, tile, column=0):
 
 
 @gluon.jit
-def store_rows(X, record, tile, row=0):
-    tma_store(X, [record * HEAD + row, 0], tile)
+def store_rows(X, record, tile, row=0, ROWS: gl.constexpr = HEAD):
+    """X has ROWS for each record."""
+    tma_store(X, [record * ROWS + row, 0], tile)

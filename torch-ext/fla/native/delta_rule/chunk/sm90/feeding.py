@@ -18,7 +18,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier, tma
 
-from ....device.hopper import fence_and_sync, named_barrier
+from ....device.hopper import fence_and_sync, named_barrier, prefetch_bytes
 from ....device.operands import MATRIX, VECTOR, cp_async
 from ..common import records
 from ..common.places import CHUNK, chunk_at
@@ -81,6 +81,18 @@ def _start_workspace(ring, segment, step, Q, work, REVERSE: gl.constexpr, HEADS:
     p_scales = records.decay_of(Scales, record, HEADS) + gl.where(entry < _DECAY, HEADS.decay_size + entry, 0)
     cp_async(ring.scales.index(stage), p_scales, (entry <= _DECAY) & exists)
     async_copy.commit_group()
+
+
+@gluon.jit
+def _prefetch_workspace(segment, step, Q, work, REVERSE: gl.constexpr, HEADS: gl.constexpr):
+    """`_land` leaves a copy less than a step to arrive, which is enough only from L2."""
+    Mixers, Inverses, Scales = work
+    record = chunk_at(segment, step, REVERSE, HEADS)[1]
+    if step < segment.chunks:
+        if Q is not None:
+            prefetch_bytes(records.triangle_start(Mixers, record), 2 * records.TRIANGLE)
+        prefetch_bytes(records.triangle_start(Inverses, 2 * record), 4 * records.TRIANGLE)
+        prefetch_bytes(records.decay_of(Scales, record, HEADS), 4 * (HEADS.decay_size + _DECAY))
 
 
 @gluon.jit
@@ -155,14 +167,15 @@ def feed(ring, segment, Q, K, V, work, O, States, Errors, REVERSE: gl.constexpr,
     _barrier("arrive", _FILLED, ring)
     for step in tl.range(segment.chunks, disable_licm=True):
         _barrier("arrive", _READY, ring)
+        _prefetch_workspace(segment, step + STAGES + 1, Q, work, REVERSE, HEADS)
         _barrier("sync", _DONE, ring)
         at, record = chunk_at(segment, step, REVERSE, HEADS)
         if O is not None:
             store_chunk(O, at, segment.hv, ring.result, segment.row)
         if Errors is not None:
-            store_rows(Errors, record, ring.result, segment.row)
+            store_rows(Errors, record, ring.result, segment.row, HEADS.padded_value_size)
         if States is not None:
-            store_rows(States, record, ring.state, segment.row)
+            store_rows(States, record, ring.state, segment.row, HEADS.padded_value_size)
         _start_tiles(ring, segment, step + STAGES, Q, K, V, REVERSE, HEADS)
         if STAGES > 2:
             _land()

@@ -226,7 +226,7 @@ def scan_sm90(
     Errors. `feeding.py` has the barriers between the walk and the four warps that feed it.
     """
     wait_for_previous_kernel(True)
-    BLOCKS: gl.constexpr = HEAD // BV
+    BLOCKS: gl.constexpr = HEADS.padded_value_size // BV
     index, row = gl.program_id(0) // BLOCKS, gl.program_id(0) % BLOCKS * BV
     hv = index % HEADS.HV
     sequence, at, first_chunk, place = find_segment(Segments, index // HEADS.HV, n_tokens, span)

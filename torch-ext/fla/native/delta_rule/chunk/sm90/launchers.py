@@ -14,8 +14,9 @@ from ..gluon.launchers import launch_gradients, prepare_kda
 from ..kernel_set import Gradients, Job, KernelSet, Scan, Summary, Tiling, launch_scan, launch_summary
 from ..plan import Plan
 from ..portable import launchers as portable
+from ..sm80 import launchers as sm80
 from .copies import HEAD
-from .gdn_fused import gdn_fused_sm90
+from .fused.kernel import gdn_fused_sm90
 from .gdn_gradients import gdn_gradients_sm90
 from .gdn_walk import scan_sm90, summarise_sm90
 from .kda_gradients import kda_gradients_sm90
@@ -60,7 +61,8 @@ def _summarise_gdn(job: Job, summary: Summary) -> None:
 def _scan_gdn(job: Job, scan: Scan) -> None:
     if scan.states is not None and not scan.is_backward:  # Only that one stores states in the caller's layout.
         return portable.scan(job, scan)
-    tiling, options = _walk_tiling(job.plan.fills_gpu, scan.out is not None)
+    is_wide = job.plan.fills_gpu and job.plan.heads.padded_value_size % 128 == 0
+    tiling, options = _walk_tiling(is_wide, scan.out is not None)
     results = _tiles(job, scan.out, tiling.rows), _rows(scan.states, tiling.rows), _rows(scan.errors, tiling.rows)
     operands = _operands(job, scan.values, scan.out is not None, tiling)
     launch_scan(scan_sm90, job, scan, tiling, (*operands, *results), **options)
@@ -92,7 +94,7 @@ def _prepare_and_scan_gdn(job: Job, scan: Scan) -> None:
         ACT=plan.activations,
         V_FIRST=job.v_first,
         num_warps=8,
-        maxnreg=168,
+        maxnreg=128,
         launch_pdl=True,
     )
 
@@ -109,6 +111,8 @@ def kernel_set(plan: Plan) -> KernelSet:
     if plan.heads.per_channel:
         gradients = _gradients if plan.heads.HV == plan.heads.H else portable.gradients
         return KernelSet(functools.partial(prepare_kda, True), portable.summarise, portable.scan, gradients)
-    if plan.may_fuse and plan.activations.l2norm:
+    if plan.heads.padded_value_size != HEAD.value:  # Only the scan takes other sizes.
+        return KernelSet(portable.prepare, portable.summarise, _scan_gdn, sm80.kernel_set(plan).gradients)
+    if plan.may_fuse:
         return KernelSet(None, _summarise_gdn, _prepare_and_scan_gdn, _gradients)
     return KernelSet(portable.prepare, _summarise_gdn, _scan_gdn, _gradients)

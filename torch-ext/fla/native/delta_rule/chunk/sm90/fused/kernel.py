@@ -1,0 +1,118 @@
+"""The fused kernel's entry: it finds its sequence, lays out shared memory, and starts the three partitions."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from .....device.dependent_launch import wait_for_previous_kernel
+from .....device.hopper import fence_and_sync
+from ...common.places import CHUNK, find_segment
+from ...common.pool import is_long, legs_of, starting_row
+from ..copies import allocate, new_barriers
+from .feed import feed, start_keys, start_values
+from .prepare import prepare
+from .scan import scan
+from .shared import Keys, Results, Triangles, Values, new_factors, new_triangle
+
+_VALUE_STAGES = gl.constexpr(2)
+# Each thread has 128 on average, which leaves the scan's 176.
+_PREPARING_REGISTERS, _FEEDING_REGISTERS = gl.constexpr(120), gl.constexpr(40)
+
+
+@gluon.jit(do_not_specialize=["n_tokens", "span", "has_start", "has_end"])
+def gdn_fused_sm90(
+    Q,
+    K,
+    V,
+    G,
+    ALog,
+    DtBias,
+    Beta,
+    O,
+    States,
+    Errors,
+    Mixers,
+    Inverses,
+    Scales,
+    Start,
+    End,
+    pool,
+    Segments,
+    n_tokens,
+    span,
+    has_start,
+    has_end,
+    scale,
+    HEADS: gl.constexpr,
+    ACT: gl.constexpr,
+    V_FIRST: gl.constexpr,
+):
+    """Grid: one program for each sequence and value head. Eight warps scan, four prepare and four feed.
+
+    Q, K, V and O are descriptors by token, and G and Beta are strided. Start and End have a state for each sequence,
+    or are the `pool`. The backward's replay has no O, and writes States, Errors and the workspace.
+    `shared.py` lists the barriers.
+    """
+    wait_for_previous_kernel(True)
+    index, hv = gl.program_id(0), gl.program_id(0) % HEADS.HV
+    sequence, start, first_chunk, place = find_segment(Segments, index // HEADS.HV, n_tokens, span)
+    ends = Start, End, index, has_start != 0, has_end != 0
+    if pool is not None:
+        if not is_long(pool.handover, sequence, place >= 0):
+            return
+        source, has_row = starting_row(Start, pool, sequence)
+        ends = source, End, hv, has_row, has_row
+    legs = () if pool is None else legs_of(pool, sequence, start, place, span)
+    # A chunk is scanned, one is prepared, one is described and one is loaded. The replay has room for three.
+    KEY_STAGES: gl.constexpr = 3 if O is None else 4
+    keys = Keys(allocate(Q, KEY_STAGES), allocate(K, KEY_STAGES), new_barriers(KEY_STAGES))
+    values = Values(allocate(V, _VALUE_STAGES), new_barriers(_VALUE_STAGES))
+    factors, triangles = new_factors(KEY_STAGES), Triangles(new_triangle(), new_triangle(), new_triangle())
+    result = allocate(Errors if O is None else O)
+    results = Results(result, allocate(States) if O is None else result)
+    fence_and_sync()
+    for chunk in gl.static_range(KEY_STAGES):
+        start_keys(Q, K, keys, start, chunk, hv // (HEADS.HV // HEADS.H))
+        if chunk < _VALUE_STAGES:
+            start_values(V, values, start, chunk, hv)
+    record, chunks = first_chunk * HEADS.HV + hv, gl.cdiv(start.left, CHUNK)
+    gl.warp_specialize(
+        [
+            (
+                scan,
+                (
+                    ends,
+                    legs,
+                    (Mixers, Inverses),
+                    keys,
+                    values,
+                    factors,
+                    triangles,
+                    results,
+                    chunks,
+                    record,
+                    HEADS,
+                    V_FIRST,
+                ),
+            ),
+            (prepare, (keys, factors, triangles, chunks, scale, ACT)),
+            (
+                feed,
+                (
+                    (Q, K, V),
+                    (G, ALog, DtBias, Beta),
+                    (O, States, Errors, Scales),
+                    keys,
+                    values,
+                    factors,
+                    results,
+                    start,
+                    record,
+                    scale,
+                    HEADS,
+                    ACT,
+                ),
+            ),
+        ],
+        [4, 4],
+        [_PREPARING_REGISTERS, _FEEDING_REGISTERS],
+    )
