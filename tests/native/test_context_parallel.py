@@ -20,24 +20,26 @@ if __name__ == "__main__":
     import_source_tree()
 
 import fla_bundle
+from fla_bundle.native.delta_rule.chunk import plan
 from support.delta_rule import CHUNK, DEVICE, DTYPE, FUSED, GPU, TOKENS, assert_close, bound_for, exact, make
+from support.kernel_sets import FINELY_SPLIT, launches
 
 # 160 tokens. With four ranks the first packing has a sequence over three of them, and one that ends on a rank's edge.
 PACKINGS = [[7, 100, 13, 0, 40], [160], [40, 40, 80], [39, 2, 1, 117, 1]]
 
 
-def compare(kind, backend, layout, lengths, group=None):
-    x = make(kind, lengths, **FUSED, initial_state=None, output_final_state=False)
+def compare(kind, backend, layout, lengths, group=None, **options):
+    x = make(kind, lengths, **FUSED, **options, initial_state=None, output_final_state=False)
     x["beta"] -= 3  # weak writes, so that a state still matters several ranks later
     names = [*TOKENS, "A_log", "dt_bias"]
-    d_o = make(kind, lengths, seed=1, **FUSED)["v"]
+    d_o = make(kind, lengths, seed=1, **FUSED, **options)["v"]
     whole = {name: x[name].double().requires_grad_() for name in names}
     o = exact(**{**x, **whole})[0]
     expected = {"o": o, **dict(zip(names, torch.autograd.grad(o, list(whole.values()), d_o.double()), strict=True))}
 
     context = fla_bundle.build_cp_context(x.pop("cu_seqlens"), group, layout=layout)
     mine = {name: (context.shard(x[name]) if name in TOKENS else x[name]).requires_grad_() for name in names}
-    with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as gather:
+    with mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange:
         o, final = CHUNK[kind](**{**x, **mine}, cp_context=context, backend=backend)
         actual = {
             "o": o,
@@ -51,13 +53,15 @@ def compare(kind, backend, layout, lengths, group=None):
     assert final is None
     assert_close(actual, expected, bound_for(DTYPE))
     (HV, V), K, parts = x["v"].shape[2:], x["k"].shape[3], len(context.parts)
-    assert [call.args[1].shape for call in gather.call_args_list] == [(parts, HV, K, V + K), (parts, HV, K, V)]
+    sent, received = ([call.args[side].shape for call in exchange.call_args_list] for side in (1, 0))
+    assert sent[::2] == [(HV, parts, K, V + K), (HV, parts, K, V)] and received[1::2] == [(HV, parts, K, V)] * 2
+    assert all(shape[0] < HV + context.world_size for shape in sent + received)
 
 
 def refusals():
     def refused(message, function, *args, **kwargs):
         with (
-            mock.patch.object(dist, "all_gather", side_effect=AssertionError),
+            mock.patch.object(dist, "all_to_all_single", side_effect=AssertionError),
             pytest.raises(ValueError, match=message),
         ):
             function(*args, **kwargs)
@@ -81,8 +85,18 @@ def refusals():
     refused("this rank's 8 tokens, got 9", CHUNK["gdn"], **{**x, **{n: make("gdn", 9)[n] for n in TOKENS}})
 
 
+def nan_stays_in_its_sequence(backend):
+    """The second sequence starts in the second of four slots, and ends in the third."""
+    x = make("gdn", [12, 8, 12], initial_state=None, output_final_state=False)
+    x["v"][:, 0] = torch.nan
+    context = fla_bundle.build_cp_context(x.pop("cu_seqlens"), None, layout="zigzag")
+    o = CHUNK["gdn"](**x | {name: context.shard(x[name]) for name in TOKENS}, cp_context=context, backend=backend)[0]
+    assert torch.equal(o.isnan().flatten(2).any(2), context.shard(torch.arange(32, device=DEVICE)[None] < 12))
+
+
 def torch_route():
     refusals()
+    nan_stays_in_its_sequence("torch")
     for layout in ("contiguous", "zigzag"):
         for number, lengths in enumerate(PACKINGS):
             compare(["gdn", "kda"][number % 2], "torch", layout, lengths)
@@ -92,8 +106,12 @@ def torch_route():
 
 
 def triton_route():
+    nan_stays_in_its_sequence("triton")
     compare("gdn", "triton", "contiguous", [7, 2500, 93] if GPU else [7, 25])
     compare("kda", "triton", "zigzag", [7, 2500, 93] if GPU else [3, 29])
+    with plan.override(**FINELY_SPLIT), launches() as ran:
+        compare("gdn", "triton", "contiguous", [400], heads=(1, 1), sizes=(16, 16))
+    assert ran.count("summarise") == 2 and ran.count("scan") == 3 and "chain" in ran, "nothing is summarised twice"
     if GPU:  # with the card's own kernels, if it has any
         compare("gdn", "auto", "zigzag", [7, 300, 93])
         compare("kda", "auto", "contiguous", [7, 300, 93])

@@ -10,7 +10,7 @@ import torch
 from support import mla
 from support.cards import this_card
 from support.delta_rule import BARE, CHUNK, DEVICE, DTYPE, FUSED, RECURRENT, UPDATE, make, on, results
-from support.kernel_sets import gluon_set_of
+from support.kernel_sets import across_ranks, gluon_set_of
 from support.steps import STEP, make_step
 
 RAGGED, LONG = [65, 0, 7, 300], [2050, 0, 1, 70]
@@ -30,6 +30,17 @@ class Scenario(NamedTuple):
 
 def training(kind, lengths, backend, **options):
     return list(results(on(backend, CHUNK[kind]), make(kind, lengths, **options), gradients=True).values())
+
+
+def dividing(backend):
+    """Each rank's part is long enough to be split."""
+    found = []
+    for kind, op in CHUNK.items():
+        with across_ranks(on(backend, op)) as divided:
+            x = make(kind, 4 * 2050, batch=1, heads=(2, 2), initial_state=None, output_final_state=False)
+            x["beta"] *= 0.01  # Weak writes and gates let a state matter several ranks later.
+            found += results(divided, x | {"g": x["g"] * 1e-3}, gradients=True).values()
+    return found
 
 
 def decoding(backend):
@@ -121,6 +132,7 @@ SCENARIOS = {
         "sm80", f"{_FLOAT16} {_MMA_SYNC_GDN}", "gdn", 300, heads=(12, 24), dtype=torch.float16
     ),
     "mma.sync kda": _training("sm80", f"{_MMA_SYNC_KDA} summarise_sm80 chain", "kda", LONG, **FUSED),
+    "context parallel": Scenario(dividing, "auto", "chain chain_slots"),
     "decoding": Scenario(decoding, "triton", "decode_kernel"),
     "hopper serving": Scenario(serving, "auto", f"{_SERVING} scan_sm90 scan", "sm90"),
     "mma.sync serving": Scenario(serving, "auto", f"{_SERVING} scan_sm80", "sm80"),

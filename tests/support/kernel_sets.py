@@ -11,8 +11,8 @@ import fla_bundle
 import pytest
 import torch
 import torch.distributed as dist
-from fla_bundle.native.delta_rule import context_parallel
 from fla_bundle.native.delta_rule.chunk import plan
+from fla_bundle.native.delta_rule.ranks import exchange
 from fla_bundle.native.runtime import hardware, launch
 
 from support import gluon_model
@@ -80,27 +80,32 @@ def use_gluon(patch, arch):
     patch.setattr(launch, "start", on_the_model)
 
 
+@contextlib.contextmanager
 def across_ranks(op):
-    """`op` on one sequence that is divided among RANKS, which take turns in this process. A rank needs the maps of
-    those before it, and the gradients of those after it, which is the order in which autograd comes to them."""
+    """Yields `op` on one sequence that is divided among RANKS, which take turns in this process. A rank needs the maps
+    of those before it, and the gradients of those after it, which is the order in which autograd comes to them."""
+    gathered = {}
+
+    def to_owners(context, mine):
+        """Each rank owns every head."""
+        everyone = gathered.setdefault(mine.shape, mine.new_zeros(RANKS, *mine.shape))
+        everyone.data[context.rank] = mine
+        return everyone
 
     def run(output_final_state=False, initial_state=None, **x):
         assert initial_state is None and not output_final_state
-        gathered, outputs = {}, []
-
-        def gather(context, mine):
-            everyone = gathered.setdefault(mine.shape, [torch.zeros_like(mine[0]) for _ in range(RANKS)])
-            everyone[context.rank].data.copy_(mine[0])
-            return dict(enumerate(everyone))
-
-        context_parallel.gather_slots.side_effect = gather
+        gathered.clear()
+        outputs = []
         for rank in range(RANKS):
             with mock.patch.multiple(dist, get_rank=lambda _, rank=rank: rank, get_world_size=lambda _: RANKS):
                 context = fla_bundle.build_cp_context(torch.tensor([0, x["q"].shape[1]], device=DEVICE), None)
             outputs.append(op(**x | {name: context.shard(x[name]) for name in TOKENS}, cp_context=context)[0])
         return torch.cat(outputs, 1), None
 
-    return run
+    with mock.patch.multiple(
+        exchange, to_owners=to_owners, from_owners=lambda context, states, _: states[context.rank]
+    ):
+        yield run
 
 
 @contextlib.contextmanager
@@ -115,11 +120,11 @@ def kernel_set(kind, name):
     choices = FUSED_PLAN if name == "fused" else FINELY_SPLIT if is_split else {}
     with pytest.MonkeyPatch.context() as patch, plan.override(**choices):
         use_gluon(patch, arch) if arch else allow_16_bits(patch)
-        patch.setattr(context_parallel, "gather_slots", mock.Mock())
-        with launches() as names:
-            yield across_ranks(op) if is_shared else op
+        with launches() as names, across_ranks(op) as divided:
+            yield divided if is_shared else op
 
     ran, suffix = set(names), f"_{arch}" if arch and (kind, arch) != ("kda", "sm90") else ""
     assert any(map(is_gluon, ran)) == bool(arch), ran
     assert ("gdn_fused_sm90" if name == "fused" else "scan" + suffix) in ran, ran
+    assert ("chain_slots" in ran) == is_shared, ran
     assert ("chain" in ran, "summarise" + suffix in ran) == (is_split, is_split or is_shared), ran

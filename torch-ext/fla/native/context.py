@@ -155,17 +155,6 @@ def check_context(checks: Checks, context: Any, name: str, tokens: int) -> None:
         checks.fail(f"with this cp_context, {name} must hold this rank's {expected} tokens, got {tokens}")
 
 
-def gather_slots(context: CPContext, mine: Tensor) -> dict[int, Tensor]:
-    """Every slot's entry, from each rank's tensor of one entry for each part."""
-    everyone = [torch.empty_like(mine) for _ in range(context.world_size)]
-    dist.all_gather(everyone, mine, group=context.group)
-    return {
-        slot: entry
-        for rank, entries in enumerate(everyone)
-        for slot, entry in zip(context.slots_of(rank), entries, strict=True)
-    }
-
-
 class AllGather(torch.autograd.Function):
     """Every rank's tensor, with gradients."""
 

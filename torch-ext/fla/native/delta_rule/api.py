@@ -16,10 +16,11 @@ from torch import Tensor
 from ..context import CPContext
 from ..runtime.arithmetic import cdiv
 from ..runtime.checks import Checks, read_bounds
-from . import context_parallel, extra_gates
+from . import extra_gates
 from .call import Inputs, Options, UpdateInputs, Variant
 from .checks import autocast_dtype
 from .ops import CHUNKED, RECURRENT, UPDATE
+from .ranks import route as across_ranks
 
 
 def chunk_gated_delta_rule(
@@ -379,7 +380,7 @@ def _chunked(
     if cp_context is None:
         o, final, states = CHUNKED(x, options)
     else:
-        run = context_parallel.forward
+        run = across_ranks.forward
         o, final, states = (torch.compiler.disable(run) if torch.compiler.is_compiling() else run)(
             x, options, cp_context
         )

@@ -39,7 +39,7 @@ def _gluon_update_unsupported(call: UpdateCall) -> str | None:
     return support.gluon_unsupported(plain_call(call))
 
 
-def chunk_pipeline(name: str) -> Callable[..., Any]:
+def _pipeline(name: str) -> Callable[..., Any]:
     return lazily(__package__, ".chunk.pipeline", name)
 
 
@@ -65,7 +65,7 @@ def _op(name: str, routes: Sequence[Route], **settings: Any) -> Op:
     )
 
 
-_STAGES = chunk_pipeline("forward"), chunk_pipeline("backward"), chunk_pipeline("forward_saving")
+_STAGES = _pipeline("forward"), _pipeline("backward"), _pipeline("forward_saving")
 _TORCH = Route("torch", takes_anything, torch_route.forward)
 
 CHUNKED = _op(

@@ -54,11 +54,10 @@ class Scan(NamedTuple):
     segment_starts: Tensor | None  # A state for each segment of a split sequence.
     end: Tensor | None = None  # A state for each sequence.
     out: Tensor | None = None  # o, or in reverse dV.
-    states: Tensor | None = (
-        None  # A state for each chunk: in the caller's layout, or in a backward pass as dense blocks.
-    )
+    states: Tensor | None = None  # One for each chunk: in the caller's layout, or in a backward pass as dense blocks.
     errors: Tensor | None = None  # Z^T, from the backward's replay.
     reverse: bool = False
+    joins_replay: bool = False  # It comes right after the replay, and needs nothing from it.
 
     @property
     def is_backward(self) -> bool:

@@ -90,19 +90,30 @@ def override(**choices: Any) -> Iterator[None]:
         replay.programs.clear()
 
 
-def make_plan(call: DeltaCall, backward: bool = False, in_place: bool = False) -> Plan:
+def padded_keys(key_size: int) -> int:
+    return max(64, next_power_of_2(key_size))
+
+
+def holds_a_map(card: Hardware, key_size: int) -> bool:
+    """As the kernels of `common/chain.py` do."""
+    keys = padded_keys(key_size)
+    return card.shared_bytes >= 4 * keys * (keys + 64)
+
+
+def make_plan(call: DeltaCall, backward: bool = False, in_place: bool = False, crosses: bool = False) -> Plan:
+    """A sequence that `crosses` ranks is summarised in any case, so any split pays, and it is prepared beforehand."""
     x, options = call.inputs, call.options
     card = dataclasses.replace(call.hardware, sm_count=_override.sm_count or call.hardware.sm_count)
     (B, T, _, _), (H, K, HV, V) = x.q.shape, map(int, (*x.q.shape[2:], *x.v.shape[2:]))
-    keys, per_channel = max(64, next_power_of_2(K)), options.variant is Variant.KDA
+    keys, per_channel = padded_keys(K), options.variant is Variant.KDA
     heads = Heads(H, HV, K, V, keys, cdiv(V, 64) * 64, per_channel, keys if per_channel else 16)
     # In float16, the norm comes before the kernels: see `float16.py`.
     l2norm = options.l2norm and x.q.dtype != torch.float16
     activations = Activations(l2norm, options.gate_activation, options.lower_bound, options.beta_limit)
 
     most_segments = card.sm_count // (B * HV * cdiv(V, 128))
-    fits = card.shared_bytes >= 4 * keys * (keys + 64)  # `chain` holds a whole map.
-    may_split = options.time_split and _override.may_split and fits and most_segments >= _FEWEST_SEGMENTS
+    pays = most_segments >= (2 if crosses else _FEWEST_SEGMENTS)
+    may_split = options.time_split and _override.may_split and holds_a_map(card, K) and pays
     span = chunks = cdiv(T, CHUNK)
     sequences, slots, segments, summaries = B, B * chunks, B, 0
     if may_split and chunks >= 4 * _override.shortest_segment:
@@ -119,6 +130,8 @@ def make_plan(call: DeltaCall, backward: bool = False, in_place: bool = False) -
         walks = 1 if in_place and x.cu_seqlens is not None and _SHORTEST_PROMPT * sequences > T else sequences
         fills_gpu = may_split or walks * HV * (heads.padded_value_size // 64) > card.sm_count
     # Fusing pays only on a full GPU, and rounds differently. Without the time split, the batch may change no bit.
-    may_fuse = fills_gpu and options.time_split and not may_split and not options.return_intermediate_states
+    may_fuse = (
+        fills_gpu and options.time_split and not (may_split or crosses) and not options.return_intermediate_states
+    )
     counts = sequences, slots, span, segments, summaries
     return Plan(heads, activations, card, x.q.dtype, *counts, may_split, may_fuse, fills_gpu, options.l2norm, backward)

@@ -20,7 +20,7 @@ def new_maps(job: Job, count: int) -> Tensor:
     return job.x.q.new_empty((rows, heads.padded_key_size), dtype=dtype)
 
 
-def _summarise(kernels: KernelSet, job: Job, d_o: Tensor | None, is_whole: bool = False) -> Summary:
+def summarise(kernels: KernelSet, job: Job, d_o: Tensor | None, is_whole: bool = False) -> Summary:
     """Unless `is_whole`, the segments that no scan needs are left out."""
     plan, heads = job.plan, job.plan.heads
     count = plan.segments if is_whole else plan.summaries
@@ -62,24 +62,28 @@ def _chain(
     )
 
 
+def starts_of(job: Job, summary: Summary, maps: Tensor | None, d_final: Tensor | None = None) -> Tensor | None:
+    """If the call is split: the state at which each segment of a split sequence starts, or from the summaries of a
+    backward pass, the gradient of the state that leaves it."""
+    if not job.plan.may_split:
+        return None
+    starts = job.new_states(job.plan.summaries)
+    _chain(job, summary, maps, job.x.initial_state if summary.d_o is None else d_final, starts, None)
+    return starts if job.plan.split else None
+
+
 def forward_starts(kernels: KernelSet, job: Job) -> tuple[Tensor | None, Tensor | None]:
-    """If the call is split: the state at which each segment of a split sequence starts, and those segments' maps."""
+    """Those states, and the segments' maps."""
     if not job.plan.may_split:
         return None, None
-    summary, starts = _summarise(kernels, job, None), job.new_states(job.plan.summaries)
-    _chain(job, summary, summary.maps, job.x.initial_state, starts, None)
-    return (starts, summary.maps) if job.plan.split else (None, None)
+    summary = summarise(kernels, job, None)
+    return starts_of(job, summary, summary.maps), summary.maps if job.plan.split else None
 
 
 def reverse_starts(
     kernels: KernelSet, job: Job, maps: Tensor | None, d_o: Tensor, d_final: Tensor | None
 ) -> Tensor | None:
-    """If the call is split: the gradient of the state that leaves each segment of a split sequence."""
-    if not job.plan.may_split:
-        return None
-    starts = job.new_states(job.plan.summaries)
-    _chain(job, _summarise(kernels, job, d_o), maps, d_final, starts, None)
-    return starts if job.plan.split else None
+    return starts_of(job, summarise(kernels, job, d_o), maps, d_final) if job.plan.may_split else None
 
 
 def _totals(job: Job, summary: Summary, maps: Tensor | None) -> Tensor:
@@ -91,9 +95,9 @@ def _totals(job: Job, summary: Summary, maps: Tensor | None) -> Tensor:
     return totals
 
 
-def sequence_maps(kernels: KernelSet, job: Job) -> tuple[Tensor, Tensor]:
+def sequence_maps(job: Job, summary: Summary) -> tuple[Tensor, Tensor]:
     """Each whole sequence's C and M, padded as the kernels hold them."""
-    heads, summary = job.plan.heads, _summarise(kernels, job, None, is_whole=True)
+    heads = job.plan.heads
     if job.plan.may_split:
         totals = _totals(job, summary, summary.maps).mT
         if job.plan.split:
@@ -103,11 +107,10 @@ def sequence_maps(kernels: KernelSet, job: Job) -> tuple[Tensor, Tensor]:
     return summary.offsets.mT, halves.sum(2, dtype=torch.float32)
 
 
-def sequence_gradients(kernels: KernelSet, job: Job, d_o: Tensor) -> Tensor:
+def sequence_gradients(job: Job, summary: Summary, maps: Tensor) -> Tensor:
     """Each whole sequence's D^T, padded likewise."""
-    summary = _summarise(kernels, job, d_o, is_whole=True)
     if job.plan.may_split:
-        totals = _totals(job, summary, _summarise(kernels, job, None, is_whole=True).maps)
+        totals = _totals(job, summary, maps)
         if job.plan.split:
             return totals
     return summary.offsets

@@ -86,3 +86,40 @@ def chain(
             tl.store(state_tile(Starts, here + STEP, row, CHAIN_ROWS, V_FIRST, HEADS)[0], s, m_state)
     if Totals is not None:
         tl.store(_rows(Totals, own, row, HEIGHT, HEADS), s)
+
+
+@triton.jit(do_not_specialize=["ranks", "heads"])
+def chain_slots(
+    Constants,
+    Maps,
+    States,
+    ranks,
+    heads,
+    PARTS: tl.constexpr,
+    K: tl.constexpr,
+    V: tl.constexpr,
+    BK: tl.constexpr,
+    CONSTANTS_STRIDE: tl.constexpr,
+    MAPS_STRIDE: tl.constexpr,
+    REVERSE: tl.constexpr,
+):
+    """Grid: one program for each head and CHAIN_ROWS values. The same chain between the slots of a divided batch.
+
+    The tensors are those of `ranks/exchange.py`, in float32. The two strides are between their rows.
+    """
+    BLOCKS: tl.constexpr = (V + CHAIN_ROWS - 1) // CHAIN_ROWS
+    head, o_key = tl.program_id(0) // BLOCKS, tl.arange(0, BK)
+    o_value = tl.program_id(0) % BLOCKS * CHAIN_ROWS + tl.arange(0, CHAIN_ROWS)[:, None]
+    m_state, m_map = (o_value < V) & (o_key[None, :] < K), (o_key[:, None] < K) & (o_key[None, :] < K)
+    s = tl.zeros((CHAIN_ROWS, BK), tl.float32)
+    for step in range(ranks * PARTS):
+        slot = ranks * PARTS - 1 - step if REVERSE else step
+        rank = tl.where(slot < ranks, slot, 2 * ranks - 1 - slot)
+        o_row = ((rank * heads + head) * PARTS + slot // ranks).to(tl.int64) * K + o_key
+        tl.store(States + o_row[None, :] * V + o_value, s, m_state)
+        constant = tl.load(Constants + o_row[None, :] * CONSTANTS_STRIDE + o_value, m_state, 0.0)
+        m = tl.load(Maps + o_row[:, None] * MAPS_STRIDE + o_key[None, :], m_map, 0.0)
+        if not REVERSE:
+            m = m.T
+        passes = tl.max((m != 0).to(tl.int32), 0) != 0
+        s = constant + tl.where(passes[None, :], dot(s, m), 0.0)

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from ....device.dependent_launch import wait_for_previous_kernel
 from ..common.places import CHUNK, Segment, find_segment, part_of
 from ..common.pool import is_long, leg_chunks, leg_row, legs_of, starting_row
 from ..common.states import state_tile, summary_entries
@@ -36,14 +37,17 @@ def scan(
     STAGES: tl.constexpr,
     V_FIRST: tl.constexpr,
     REVERSE: tl.constexpr,
+    JOINS: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     """Grid: one program for each segment, value head and BV rows of the state.
 
     Q, K, V and O are by token; in reverse, V is dO and O is dV. States and Errors are as in `walk_forward`. Start and
     End have a state for each sequence, and SegmentStarts for each segment of a split one. Whether they are used is
     decided at run time, so that neither an initial state nor the time split costs a compilation. With `pool`, Start
-    and End are that pool.
+    and End are that pool. A reverse scan that JOINS the replay runs beside it, and waits for it only at its own end.
     """
+    wait_for_previous_kernel(OVERLAP and not JOINS)
     BLOCKS: tl.constexpr = HEADS.padded_value_size // BV
     index, row = tl.program_id(0) // BLOCKS, tl.program_id(0) % BLOCKS * BV
     hv = index % HEADS.HV
@@ -87,6 +91,7 @@ def scan(
         if ends & (has_end != 0):
             p_state, m_state = state_tile(End, own, row, BV, V_FIRST, HEADS)
             tl.store(p_state, s, m_state)
+    wait_for_previous_kernel(JOINS)
 
 
 @triton.jit(do_not_specialize=["n_tokens", "span", "ends_from"])

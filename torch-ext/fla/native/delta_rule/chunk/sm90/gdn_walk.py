@@ -219,13 +219,14 @@ def scan_sm90(
     STAGES: gl.constexpr,
     V_FIRST: gl.constexpr,
     REVERSE: gl.constexpr,
+    JOINS: gl.constexpr,
 ):
     """Grid: one program for each segment, value head and BV rows of the state, with a warp for each 16 of those.
 
     The arguments are those of the portable `scan`, with a descriptor for each tensor by token, for States and for
     Errors. `feeding.py` has the barriers between the walk and the four warps that feed it.
     """
-    wait_for_previous_kernel(True)
+    wait_for_previous_kernel(not JOINS)
     BLOCKS: gl.constexpr = HEADS.padded_value_size // BV
     index, row = gl.program_id(0) // BLOCKS, gl.program_id(0) % BLOCKS * BV
     hv = index % HEADS.HV
@@ -258,6 +259,7 @@ def scan_sm90(
         [4],
         [_FEEDING_REGISTERS],
     )
+    wait_for_previous_kernel(JOINS)
 
 
 @gluon.jit

@@ -65,7 +65,7 @@ def _scan_gdn(job: Job, scan: Scan) -> None:
     tiling, options = _walk_tiling(is_wide, scan.out is not None)
     results = _tiles(job, scan.out, tiling.rows), _rows(scan.states, tiling.rows), _rows(scan.errors, tiling.rows)
     operands = _operands(job, scan.values, scan.out is not None, tiling)
-    launch_scan(scan_sm90, job, scan, tiling, (*operands, *results), **options)
+    launch_scan(scan_sm90, job, scan, tiling, (*operands, *results), JOINS=scan.joins_replay, **options)
 
 
 def _prepare_and_scan_gdn(job: Job, scan: Scan) -> None:

@@ -10,7 +10,7 @@ from ...common.pool import is_long, legs_of, starting_row
 from ..copies import allocate, new_barriers
 from .feed import feed, start_keys, start_values
 from .prepare import prepare
-from .scan import scan
+from .scan import scan_sequence
 from .shared import Keys, Results, Triangles, Values, new_factors, new_triangle
 
 _VALUE_STAGES = gl.constexpr(2)
@@ -78,7 +78,7 @@ def gdn_fused_sm90(
     gl.warp_specialize(
         [
             (
-                scan,
+                scan_sequence,
                 (
                     ends,
                     legs,

@@ -76,7 +76,7 @@ def _walk(s, first, end, work, keys, values, factors, triangles, results, first_
 
 
 @gluon.jit
-def scan(
+def scan_sequence(
     ends,
     legs,
     work,
