@@ -29,7 +29,14 @@ from support import cards, pins
 from support.bundle import import_source_tree
 
 SIZES = ("batch", "length", "heads", "value_heads", "key_size", "value_size")
-PEER_PACKAGES = ("flash-qla", "nvidia-cudnn-frontend", "tokenspeed-flashkda", "tokenspeed-flashmla", "transformers")
+PEER_PACKAGES = (
+    "flashinfer-python",
+    "flash-qla",
+    "nvidia-cudnn-frontend",
+    "tokenspeed-flashkda",
+    "tokenspeed-flashmla",
+    "transformers",
+)
 
 
 def positive(text: str) -> int:
@@ -81,8 +88,7 @@ def measure_cold(case: Case, name: str) -> dict[str, Any]:
         done = subprocess.run(command, env={**os.environ, "TRITON_CACHE_DIR": cache}, capture_output=True, text=True)
         if done.returncode:
             raise RuntimeError(done.stderr.strip().rpartition("\n")[2])
-        kernels = sum(file.suffix in (".cubin", ".hsaco") for file in Path(cache).rglob("*"))
-    return {**json.loads(done.stdout.splitlines()[-1]), "compilations": kernels}
+    return dict(json.loads(done.stdout.splitlines()[-1]))
 
 
 def run_case(case: Case, only: list[str] | None, device: torch.device) -> dict[str, Any]:

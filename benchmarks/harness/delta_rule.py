@@ -34,6 +34,7 @@ class Shape:
         if (self.key_size, self.value_size) != (128, 128):
             label += f", K={self.key_size}, V={self.value_size}"
         label += f", {len(self.packed)} packed" if self.packed else ""
+        label += f", the longest {max(self.packed)}" if len(set(self.packed)) > 1 else ""
         return label + ", views" * self.views + ", strong gates" * self.resets + ", normalised" * self.normalised
 
     def asked(self, request: Request) -> "Shape":
@@ -92,16 +93,36 @@ class Peer:
     has_backward: bool = True
 
 
-def _flash_qla(x: list[Tensor]) -> Peer:
+def _bounds(shape: Shape, device: torch.device) -> Tensor:
+    """For a peer that has no batch axis."""
+    lengths = shape.packed or [shape.length] * shape.batch
+    return torch.tensor([0, *accumulate(lengths)], dtype=torch.int32, device=device)
+
+
+def _flash_infer(shape: Shape, x: list[Tensor]) -> Peer:
+    options = {"cu_seqlens": _bounds(shape, x[2].device), "max_seqlen": max(shape.packed or [shape.length])}
+
     def forward(*inputs: Tensor) -> tuple[Tensor, Tensor]:
-        return importlib.import_module("flash_qla").chunk_gated_delta_rule(*inputs, output_final_state=True)
+        op = importlib.import_module("flashinfer.gdn_prefill").chunk_gated_delta_rule
+        o, state = op(*inputs, output_final_state=True, **options)
+        return o.view(x[2].shape), state.mT
+
+    return Peer([tensor.flatten(0, 1) for tensor in (*x[:3], x[3].exp(), x[4])], forward, has_backward=False)
+
+
+def _flash_qla(shape: Shape, x: list[Tensor]) -> Peer:
+    cu_seqlens = shape.cu_seqlens(x[2].device)
+
+    def forward(*inputs: Tensor) -> tuple[Tensor, Tensor]:
+        op = importlib.import_module("flash_qla").chunk_gated_delta_rule
+        return op(*inputs, output_final_state=True, cu_seqlens=cu_seqlens)  # type: ignore[no-any-return]
 
     return Peer(x, forward)
 
 
-def _cudnn(x: list[Tensor]) -> Peer:
+def _cudnn(shape: Shape, x: list[Tensor]) -> Peer:
     B, T, HV, _ = x[2].shape
-    cu_seqlens = torch.arange(B + 1, dtype=torch.int32, device=x[2].device) * T
+    cu_seqlens = _bounds(shape, x[2].device)
     name, plan = ("kimi_delta_attention", "kda") if x[3].ndim == 4 else ("gated_delta_net", "gdn")
     hopper = {"plan_name": f"{plan}_hopper_cuda"} if torch.cuda.get_device_capability() == (9, 0) else {}
 
@@ -114,14 +135,15 @@ def _cudnn(x: list[Tensor]) -> Peer:
     return Peer([tensor.repeat_interleave(HV // tensor.shape[2], 2) for tensor in x[:2]] + x[2:], forward)
 
 
-def _flash_kda(x: list[Tensor]) -> Peer:
+def _flash_kda(shape: Shape, x: list[Tensor]) -> Peer:
     B, _, HV, K = x[3].shape
+    packing = {"cu_seqlens": _bounds(shape, x[2].device).long()} if shape.packed else {}
     A_log, dt_bias, lower_bound = x[3].new_zeros(HV), x[3].new_zeros(HV, K), -5.0
 
     def forward(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
-        o, state = torch.empty_like(v), A_log.new_empty(B, HV, K, K)
+        o, state = torch.empty_like(v), A_log.new_empty(len(shape.packed) or B, HV, K, K)
         op = importlib.import_module("flash_kda").fwd
-        op(q, k, v, g, beta, K**-0.5, o, A_log, dt_bias, lower_bound, final_state=state)
+        op(q, k, v, g, beta, K**-0.5, o, A_log, dt_bias, lower_bound, final_state=state, **packing)
         return o, state.mT
 
     logits = [torch.logit(tensor).to(x[2].dtype) for tensor in (x[3] / lower_bound, x[4])]
@@ -129,13 +151,11 @@ def _flash_kda(x: list[Tensor]) -> Peer:
 
 
 def installed_peers(shape: Shape, inputs: dict[str, Tensor]) -> dict[str, Peer]:
-    """Peers are given q and k already normalised, which spares them that work."""
-    makers = {"cuDNN": ("cudnn", _cudnn)}
-    makers.update({"FlashKDA": ("flash_kda", _flash_kda)} if shape.kda else {"FlashQLA": ("flash_qla", _flash_qla)})
-    found = {name: make for name, (module, make) in makers.items() if importlib.util.find_spec(module)}
-    plain = (shape.key_size, shape.value_size) == (128, 128) and not shape.packed and not shape.views
-    if not (found and plain):
+    """They run only where q and k come normalised, as not all of them have the norm."""
+    makers = {"FlashKDA": ("flash_kda", _flash_kda)} if shape.kda else {"FlashInfer": ("flashinfer", _flash_infer)}
+    makers |= {"cuDNN": ("cudnn", _cudnn)} | ({} if shape.kda else {"FlashQLA": ("flash_qla", _flash_qla)})
+    if not shape.normalised or shape.views or (shape.key_size, shape.value_size) != (128, 128):
         return {}
     q, k, v, g, beta = inputs.values()
-    q, k = (F.normalize(tensor.float(), dim=-1).to(v.dtype) for tensor in (q, k))
-    return {name: make([q, k, v, g, beta.float()]) for name, make in found.items()}
+    found = {name: make for name, (module, make) in makers.items() if importlib.util.find_spec(module)}
+    return {name: make(shape, [q, k, v, g, beta.float()]) for name, make in found.items()}

@@ -6,6 +6,7 @@ import os
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -77,7 +78,9 @@ def measure(trial: Trial, name: str, clock: Clock, device: torch.device) -> dict
     run, figures = trial.contenders[name], {}
     if clock == "cold":
         ms, result = _wall_ms(run, device)
-        return {"ms": ms, **_verdict(trial, result)}
+        files = Path(os.environ["TRITON_CACHE_DIR"]).rglob("*")
+        compilations = sum(file.suffix in (".cubin", ".hsaco") for file in files)
+        return {"ms": ms, "compilations": compilations, **_verdict(trial, result)}
 
     run()
     if clock == "call" and device.type == "cuda":

@@ -71,7 +71,7 @@ def _table(shapes: list[Shape], with_card: bool) -> str:
     columns |= {
         "tokens a second": lambda s: (
             " against ".join(_number(1e3 / ms) for name in ("ours", s[0].baseline) if (ms := s[0].ms(name)))
-            if first.clock == "wall"
+            if first.op == "generate"
             else ""
         ),
         "floor": lambda s: _number(s[0].floor_ms * scale) if s[0].floor_ms and first.clock != "cold" else "",

@@ -24,6 +24,7 @@ OPS = {
     "block-prefill": "A model's linear-attention block: prefill",
     "block-train": "A model's linear-attention block: forward + backward",
     "block-decode": "A model's linear-attention block: decode step",
+    "model": "A whole model's prefill, and its forward + backward",
     "generate": "A whole model's `generate`, for each token",
     "block-mla": "A model's latent attention: decode step",
 }
@@ -168,13 +169,36 @@ def _decode(block: Block, request: Request, batch: int) -> Trial:
     return trial
 
 
-def _generate(request: Request, batch: int) -> Trial:
-    """Qwen3.5 in the shape of its 4B model. The tokens are forced, so that the contenders' logits can be compared."""
+def _whole_model(request: Request) -> Any:
+    """Qwen3.5 in the shape of its 4B model."""
     source = _source(LINEAR[0])
     config = source.Qwen3_5TextConfig(hidden_size=2560, intermediate_size=9216, tie_word_embeddings=True)
     with request.device:
-        model: Any = _ready(source.Qwen3_5ForCausalLM(config), LINEAR[0], request).eval()
-    ids = torch.randint(config.vocab_size, (batch, 8 + NEW_TOKENS), device=request.device)
+        return _ready(source.Qwen3_5ForCausalLM(config), LINEAR[0], request)
+
+
+def _model(request: Request, tokens: int, training: bool) -> Trial:
+    """The last tokens' logits are checked. The gradients are checked in the rows of one block."""
+    model = _whole_model(request).train(training)
+    ids = torch.randint(model.config.vocab_size, (1, tokens), device=request.device)
+
+    def step(runner: Any, dtype: torch.dtype) -> tuple[Tensor, ...]:
+        if training and runner is model:
+            output = runner(ids, labels=ids, use_cache=False)
+            torch.autograd.grad(output.loss, list(runner.parameters()))
+            return (output.logits[:, -NEW_TOKENS:].detach(),)
+        with torch.no_grad():
+            return (runner(ids, use_cache=not training, logits_to_keep=NEW_TOKENS).logits,)
+
+    trial = _trial(model, step)
+    del trial.contenders["transformers"]
+    return replace(trial, tolerance=MODEL_TOLERANCE)
+
+
+def _generate(request: Request, batch: int) -> Trial:
+    """The tokens are forced, so that the contenders' logits can be compared."""
+    model = _whole_model(request).eval()
+    ids = torch.randint(model.config.vocab_size, (batch, 8 + NEW_TOKENS), device=request.device)
 
     def forced(so_far: Tensor, scores: Tensor) -> Tensor:
         return scores.scatter(1, ids[:, so_far.shape[1], None], torch.inf)
@@ -224,6 +248,10 @@ def cases(request: Request) -> Iterator[Case]:
             decode = functools.partial(_decode, block, request, size)
             yield Case("block-decode", f"{block.label}, batch {size}, {label}", decode, clock=clock)
     if not request.custom:
+        for label, tokens, training in ("prefill", 8192, False), ("forward + backward", TRAINING_TOKENS, True):
+            yield Case(
+                "model", f"Qwen3.5, 4B, {label}, 1×{tokens}", functools.partial(_model, request, tokens, training)
+            )
         yield Case("generate", "Qwen3.5, 4B, batch 1", functools.partial(_generate, request, 1), clock="wall")
     for block in LATENT:
         latent = functools.partial(_latent, block, request, batch, context)

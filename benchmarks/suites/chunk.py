@@ -7,7 +7,6 @@ from typing import Any
 
 import fla_bundle
 import torch
-import torch.nn.functional as F
 from harness.cases import Case, Request, Trial
 from harness.delta_rule import REGIMES, Forward, Shape, installed_peers, make_inputs, worst_error
 from support import pins
@@ -24,8 +23,23 @@ OPS = {
 }
 GDN, GDN_LONG, KDA = Shape(False, 4, 8192, 16, 32), Shape(False, 1, 32768, 2, 8), Shape(True, 1, 8192, 64, 64)
 GDN_ONE, KDA_NARROW = replace(GDN, batch=1), replace(KDA, heads=32, value_heads=32)
-HEADLINE = (GDN_ONE, GDN, GDN_LONG, KDA_NARROW, KDA)
+# Qwen3.5 has 16/32 heads, or 16/48 at 27B, and tensor parallel divides those. Kimi Linear has 32.
+HEADLINE = (GDN_ONE, replace(GDN_ONE, value_heads=48), GDN, GDN_LONG, KDA_NARROW, KDA)
 MIXED = (5000, 37, 1200, 8192, 64, 700, 1, 3100, 255, 2048, 513, 4096, 90, 1500, 5972)
+
+
+def _packed(shape: Shape, *lengths: int) -> Shape:
+    return replace(shape, batch=1, length=sum(lengths), packed=lengths)
+
+
+def _as_engines_call(training: bool) -> list[Shape]:
+    """Megatron and the serving engines normalise q and k first. The peers run on these rows."""
+    shapes = [GDN_ONE, GDN, GDN_LONG, KDA]
+    if not training:
+        shapes += [replace(GDN_ONE, heads=heads, value_heads=values) for heads, values in ((16, 48), (16, 16), (4, 16))]
+        shapes += [_packed(GDN, *[1024] * 8), _packed(GDN, 31744, 512, 512)]
+        shapes += [_packed(KDA_NARROW, *[1024] * 8), _packed(KDA, *[4096] * 8)]
+    return [replace(shape, normalised=True) for shape in shapes]
 
 
 def _others(shape: Shape) -> list[Shape]:
@@ -33,9 +47,8 @@ def _others(shape: Shape) -> list[Shape]:
     return [
         replace(shape, batch=1, length=512),
         replace(shape, batch=1, length=2048),
-        replace(shape, batch=1, length=sum(MIXED), packed=MIXED),
+        _packed(shape, *MIXED),
         replace(shape, views=True),
-        replace(shape, batch=1, normalised=True),
         replace(shape, key_size=64, value_size=64),
         replace(shape, key_size=96, value_size=192),
     ]
@@ -85,14 +98,9 @@ def _reference(shape: Shape, inputs: list[Tensor], d_o: Tensor | None) -> Any:
     return _step(forward, [tensor.float() for tensor in inputs], None if d_o is None else d_o.float())()
 
 
-class _FromPeer(tuple):  # type: ignore[type-arg]
-    """A result whose gradients of q and k are by the normalised ones, perhaps for each value head."""
-
-
-def _through_norm(raw: Tensor, gradient: Tensor, shape: Shape) -> Tensor:
-    raw = raw.float().requires_grad_()
-    summed = gradient.float().unflatten(2, (raw.shape[2], -1)).sum(3)
-    return summed if shape.normalised else torch.autograd.grad(F.normalize(raw, dim=-1), raw, summed)[0]
+def _by_qk_head(gradient: Tensor, shape: Shape) -> Tensor:
+    """A peer that was given q and k repeated has their gradients for each value head."""
+    return gradient.float().unflatten(2, (shape.heads, -1)).sum(3)
 
 
 def _trial(request: Request, shape: Shape, decay: float, training: bool, rivals: bool = True) -> Trial:
@@ -111,42 +119,42 @@ def _trial(request: Request, shape: Shape, decay: float, training: bool, rivals:
             contenders["our Triton route"] = _step(_op(fla_bundle, shape, cu_seqlens, backend="triton"), inputs, d_o)
         for name, peer in installed_peers(shape, named).items():
             if peer.has_backward or not training:
-                step = _step(peer.forward, peer.inputs, d_o)
-                contenders[name] = lambda step=step: _FromPeer(step())
+                contenders[name] = _step(peer.forward, peer.inputs, d_o)
     reference = functools.cache(lambda: _reference(shape, inputs, d_o))
 
     def error(result: Any) -> float:
-        if training and isinstance(result, _FromPeer):
-            result = (
-                *result[:2],
-                _through_norm(inputs[0], result[2], shape),
-                _through_norm(inputs[1], result[3], shape),
-                *result[4:],
-            )
-        return worst_error(result, reference())
+        o, final, *gradients = result
+        summed = [_by_qk_head(gradient, shape) for gradient in gradients[:2]]
+        return worst_error((o, final, *summed, *gradients[2:]), reference())
 
     read, output = sum(tensor.nbytes for tensor in inputs), named["v"].nbytes
     return Trial(contenders, error, floor_bytes=3 * read + 2 * output if training else read + output)
 
 
-def cases(request: Request) -> Iterator[Case]:
+def _shapes(request: Request, training: bool) -> dict[Shape, bool]:
+    """Each with whether it runs in both regimes."""
     if request.custom:
-        shapes = both_regimes = [GDN.asked(request), KDA.asked(request)]
+        main, others = [GDN.asked(request), KDA.asked(request)], []
     else:
-        both_regimes = list(HEADLINE)
-        tenfold = [replace(shape, length=10 * shape.length) for shape in (GDN_LONG, KDA)]
-        shapes = [*HEADLINE, *_others(GDN), *_others(KDA), replace(KDA, resets=True), *tenfold]
+        main = [*HEADLINE, *_as_engines_call(training)]
+        others = [*_others(GDN), *_others(KDA), replace(KDA, resets=True), replace(KDA, heads=32)]
+        others += [replace(KDA, heads=12, value_heads=12)]
+        others += [replace(shape, length=10 * shape.length) for shape in (GDN_LONG, KDA)]
         if this_card().arch == "sm90":  # The default of `fla.layers.GatedDeltaNet`, for which only Hopper has room.
-            shapes.append(Shape(False, 4, 8192, 6, 6, 256, 512))
-    if request.normalised:
-        shapes = list(dict.fromkeys(replace(shape, normalised=True) for shape in shapes))
+            others.append(Shape(False, 4, 8192, 6, 6, 256, 512))
+    shapes = dict.fromkeys(main, True) | dict.fromkeys(others, False)
+    return {replace(shape, normalised=True): both for shape, both in shapes.items()} if request.normalised else shapes
+
+
+def cases(request: Request) -> Iterator[Case]:
     for training in (False, True):
-        for shape in shapes:
+        for shape, in_both in _shapes(request, training).items():
             op = ("kda" if shape.kda else "gdn") + ("-training" if training else "-forward")
-            for regime in REGIMES if shape in both_regimes else ["long memory"]:
+            for regime in REGIMES if in_both else ["long memory"]:
                 setup = functools.partial(_trial, request, shape, REGIMES[regime], training)
-                yield Case(op, str(shape), setup, regime, headline=shape in HEADLINE)
-    for shape in both_regimes if request.custom else (GDN, GDN_LONG, KDA):
+                is_main = shape in HEADLINE or (not training and shape in _as_engines_call(True))
+                yield Case(op, str(shape), setup, regime, headline=is_main)
+    for shape in _shapes(request, True) if request.custom else (GDN, GDN_LONG, KDA):
         # Pinned, upstream would skip the autotuning that its users wait for.
         setup = functools.partial(_trial, request, shape, REGIMES["long memory"], True, request.autotune)
         yield Case("first-step", f"{'KDA' if shape.kda else 'GDN'} {shape}", setup, clock="cold")

@@ -14,6 +14,7 @@ from support.kernel_sets import across_ranks, gluon_set_of
 from support.steps import STEP, make_step
 
 RAGGED, LONG = [65, 0, 7, 300], [2050, 0, 1, 70]
+EVEN = [65, 0, 7, 330, 300, 290, 280]  # No sequence has more than `Plan.even_share` of 24 heads' work.
 LATENT_CASES = [
     mla.Case((0, 1, 65, 3000)),
     mla.Case((260, 2, 700), queries=(4, 8, 3), page_size=16),
@@ -115,12 +116,14 @@ SCENARIOS = {
     "gdn float16": _training(None, f"{_FLOAT16} {_WARP} scan gradients", "gdn", 70, dtype=torch.float16),
     "kda split": _training(None, f"{_KDA} summarise chain", "kda", LONG, **FUSED),
     "kda bare": _training(None, _KDA, "kda", 70, **BARE),
-    "hopper fused": _training("sm90", f"gdn_fused_sm90 {_HOPPER_GDN}", "gdn", RAGGED, heads=(12, 24), **FUSED),
+    "hopper fused": _training("sm90", f"gdn_fused_sm90 {_HOPPER_GDN}", "gdn", EVEN, heads=(12, 24), **FUSED),
+    "hopper fused bare": _training(
+        "sm90", f"gdn_fused_sm90 {_HOPPER_GDN}", "gdn", 450, batch=3, heads=(12, 24), **BARE
+    ),
+    "hopper uneven": _training("sm90", f"{_WARP} {_HOPPER_GDN}", "gdn", RAGGED, heads=(12, 24), **FUSED),
     "hopper split": _training("sm90", f"{_WARP} summarise_sm90 chain {_HOPPER_GDN}", "gdn", LONG, **FUSED),
     "hopper narrow": _training("sm90", f"{_WARP} {_HOPPER_GDN}", "gdn", 300, heads=(12, 24), sizes=(96, 72)),
-    "hopper kda": _training(
-        "sm90", "prepare_kda_gluon scan kda_gradients_sm90", "kda", RAGGED, heads=(16, 16), **FUSED
-    ),
+    "hopper kda": _training("sm90", "prepare_kda_gluon scan kda_gradients_sm90", "kda", RAGGED, heads=(8, 16), **FUSED),
     "hopper wide values": _training(
         "sm90", f"{_WARP} scan_sm90 gdn_gradients_sm80", "gdn", 300, heads=(12, 24), sizes=(96, 192)
     ),

@@ -30,7 +30,7 @@ SETS += [*(("gdn", name) for name in HOPPER_SETS), ("kda", "gluon")]
 RANKS = 4
 # With these, a call of four chunks and few heads is split along time, as finely as on a large GPU.
 FINELY_SPLIT = {"shortest_segment": 1, "sm_count": 132}
-FUSED_PLAN = {"fills_gpu": True, "may_split": False}
+FUSED_PLAN = {"fills_gpu": True, "may_split": False, "sm_count": 1}  # On one SM, every batch is even.
 
 
 def on_set(name, *values):

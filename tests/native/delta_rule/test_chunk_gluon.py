@@ -1,6 +1,7 @@
 """The Gluon sets: their guards and compilation anywhere, and their results on a card or on the model of one."""
 
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from support import delta_rule as cases
 from support import gluon_model
 from support.cards import as_card, route_of, this_card
 from support.delta_rule import BOUNDED, FUSED, GPU, TOKENS
-from support.kernel_sets import HOPPER, launches, use_gluon
+from support.kernel_sets import FUSED_PLAN, HOPPER, launches, use_gluon
 from support.targets import TRITONS, compile_elsewhere, hardware_of, meta
 
 
@@ -134,7 +135,7 @@ own_preparation = on_sets(("gdn", "fused"), ("kda", "sm90"), ("kda", "sm80"))
 def op(kind, name, monkeypatch):
     """The op on the Gluon route. Without a GPU, the model takes those kernels and the interpreter the others."""
     use_gluon(monkeypatch, "sm80" if name == "sm80" else "sm90")
-    with plan.override(fills_gpu=name == "fused", may_split=name != "fused"):
+    with plan.override(**FUSED_PLAN if name == "fused" else {"fills_gpu": False}):
         yield cases.on("gluon", cases.CHUNK[kind])
 
 
@@ -177,6 +178,24 @@ def test_hoppers_scan_takes_any_number_of_values(kind, op, values):
     with launches() as ran:
         cases.check(op, make(kind, 70, heads=(1, 1), sizes=(96, values)), gradients=True)
     assert "scan_sm90" in ran
+
+
+@on_sets(("gdn", "fused"))
+@pytest.mark.parametrize(("lengths", "is_even"), [([60, 130, 0, 70], True), ([5, 300, 0, 9], False)])
+def test_the_device_chooses_the_fused_kernel_only_for_an_even_batch(kind, op, lengths, is_even):
+    """With the other kind of kernel left out, the results keep their bits."""
+    x, start = make(kind, lengths), launch.start
+    unused = {"prepare_gdn_in_a_warp", "narrow"} if is_even else {"gdn_fused_sm90", "wide"}
+
+    def leaving_out(kernel, device, grid, args, constants):
+        name = ("narrow" if constants["BV"] == 64 else "wide") if kernel.__name__ == "scan_sm90" else kernel.__name__
+        return start(kernel, device, (0,) if name in unused else grid, args, constants)
+
+    with plan.override(sm_count=x["v"].shape[2] * 5 // 2), launches() as ran:
+        found = cases.check(op, x, gradients=True)
+        assert {"gdn_fused_sm90", "prepare_gdn_in_a_warp"} <= set(ran)
+        with mock.patch.object(launch, "start", leaving_out):
+            cases.assert_same_bits(cases.results(op, x, gradients=True), found)
 
 
 @on_sets(("gdn", "fused"))

@@ -119,9 +119,10 @@ def test_the_tables_cover_each_token_once(seed):
         for place, first in enumerate(range(start, end, 64 * call_plan.span) or [start]):
             segments.append([n, first, end - first, len(chunks) + place * call_plan.span, place])
         chunks += [[n, first, end - first, len(chunks) + c, c] for c, first in enumerate(range(start, end, 64))]
+    long_chunks = call_plan.span if call_plan.split else call_plan.span // (2 * call_plan.hardware.sm_count)
+    segments.sort(key=lambda row: lengths[row[0]] <= 64 * long_chunks)
     are_split = {row[0] for row in segments if row[4] > 0}
-    segments.sort(key=lambda row: row[0] not in are_split)
-    assert sum(row[0] in are_split for row in segments) <= call_plan.summaries
+    assert all(row[0] not in are_split for row in segments[call_plan.summaries :])
     for table, expected in ((made.chunks, chunks), (made.segments, segments)):
         rows = table.view(-1, 8)[:, :5]
         assert rows[: len(expected)].tolist() == expected

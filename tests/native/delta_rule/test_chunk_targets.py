@@ -3,15 +3,15 @@
 import pytest
 import torch
 from support.cards import route_of
-from support.delta_rule import CHUNK
-from support.targets import NEWEST_TRITON, TARGETS, compile_elsewhere, hardware_of, swizzles, unset_registers
+from support.delta_rule import CHUNK, UPDATE
+from support.targets import NEWEST_TRITON, TARGETS, compile_elsewhere, hardware_of, meta, swizzles, unset_registers
 
 pytestmark = pytest.mark.targets
 
 MATRIX_INSTRUCTION = {"sm8": "mma.sync", "sm90": "wgmma.mma_async", "sm100": "tcgen05.mma", "sm12": "mma.sync"}
 MATRIX_INSTRUCTION |= {"gfx9": "v_mfma", "gfx1": "v_wmma"}
 # The bytes that each thread of a kernel may spill. A kernel that is not named may spill none.
-_WARP = {"prepare_gdn_in_a_warp": 192}
+_WARP = {"prepare_gdn_in_a_warp": 128}
 _MMA_SYNC = {"prepare_kda_gluon": 256, "scan_sm80": 160, "summarise_sm80": 160, "gdn_gradients_sm80": 192}
 MOST_SPILLED = {
     **{arch: _WARP | _MMA_SYNC | {"gradients": 640} for arch in ("sm80", "sm86", "sm120")},
@@ -74,6 +74,18 @@ def test_rdna_takes_upstreams_kernels_unless_ours_are_asked_for(arch, kind):
     x = like, like, like, like if kind == "kda" else like[..., 0], like[..., 0]
     assert route_of(hardware_of(arch), CHUNK[kind], *x) == "upstream"
     assert route_of(hardware_of(arch), CHUNK[kind], *x, backend="triton") == "triton"
+
+
+def prompts(hardware):
+    for kind, update in UPDATE.items():
+        q, pool = meta(1, 4096, 16, 128), meta(4, 16, 128, 128, dtype=torch.float32)
+        update(q, q, q, q if kind == "kda" else q[..., 0], q[..., 0], pool, meta(1, dtype=torch.int32))
+
+
+@pytest.mark.parametrize("arch", ["gfx1100", "gfx1201"])
+def test_rdna_takes_a_servers_prompts_on_the_decode_kernel_which_does_not_spill(arch):
+    kernels = compile_elsewhere(arch, prompts)
+    assert [(kernel.name, kernel.spilled) for kernel in kernels] == [("decode_kernel", 0)] * 2
 
 
 @pytest.mark.parametrize(("arch", "kda"), [("sm100", True), ("gfx950", False)])

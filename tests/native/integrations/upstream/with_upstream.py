@@ -21,7 +21,6 @@ from fla.modules import FusedRMSNormGated, RMSNorm
 from fla.ops.cp import build_cp_context
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule, fused_recurrent_gated_delta_rule
 from fla.ops.kda import chunk_kda, fused_recurrent_kda
-from fla_bundle.native.delta_rule import context_parallel
 from fla_bundle.native.integrations.upstream import context, delta_rule, stand_in
 from fla_bundle.native.integrations.upstream.redirect import is_redirected
 from fla_bundle.native.runtime.hardware import Hardware
@@ -242,17 +241,9 @@ def test_a_layer_compiles_as_one_graph():
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_upstreams_context_gives_the_chains_that_ours_does(layout):
     def chains(view):
-        """For each part, the slots that its first sequence comes through and that its last one goes through."""
+        """Each part's sequences, how far back its first one goes, and whether its last one goes on."""
         for part in view.parts:
-            earlier, later = range(part.slot - 1, -1, -1), itertools.count(part.slot + 1)
-            yield part, view.tokens_before(part.slot)
-            for is_joined, slots in (
-                (view.tokens_before(part.slot), earlier),
-                (view.tokens_before(part.slot + 1), later),
-            ):
-                yield bool(is_joined) and [
-                    *itertools.takewhile(lambda s: context_parallel._passes_through(view, s), slots)
-                ]
+            yield part, view.tokens_before(part.slot), view.tokens_before(part.slot + 1) > 0
 
     draw, options = random.Random(0), {"layout": layout} if layout == "zigzag" else {}
     for _ in range(300):

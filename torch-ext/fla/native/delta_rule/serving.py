@@ -16,7 +16,7 @@ def _for_chunks(call: UpdateCall) -> DeltaCall | None:
     """The call that the chunked kernels get, or None if the decode kernel takes every sequence."""
     if not may_be_long(call.inputs):
         return None
-    pool, options = call.inputs.state, call.options._replace(backend=call.route)
+    pool, options = call.inputs.state, call.options
     (_, _, height, width), (_, head, down, across) = pool.shape, pool.stride()
     if (down, across) == (1, height):  # It is the transpose of a pool in the other layout.
         options = options._replace(state_v_first=not options.state_v_first)

@@ -31,10 +31,6 @@ class Job(NamedTuple):
     def tokens(self) -> int:
         return self.x.q.shape[1]
 
-    @property
-    def is_packed(self) -> bool:
-        return self.x.cu_seqlens is not None
-
     def new_states(self, *count: int, dtype: torch.dtype = torch.float32, zeros: bool = False) -> Tensor:
         """In the caller's layout."""
         heads, like = self.plan.heads, self.x.q
@@ -57,7 +53,7 @@ class Scan(NamedTuple):
     states: Tensor | None = None  # One for each chunk: in the caller's layout, or in a backward pass as dense blocks.
     errors: Tensor | None = None  # Z^T, from the backward's replay.
     reverse: bool = False
-    joins_replay: bool = False  # It comes right after the replay, and needs nothing from it.
+    joins_replay: bool = False  # Nothing is launched between the replay and this, so the two may run at once.
 
     @property
     def is_backward(self) -> bool:
@@ -88,6 +84,7 @@ class KernelSet(NamedTuple):
     summarise: Callable[[Job, Summary], None]
     scan: Callable[[Job, Scan], None]
     gradients: Callable[[Job, Scanned, Gradients], None]
+    chooses: bool = False  # The scan needs a workspace, and the `Choice` of a packed call's tables.
 
 
 class Tiling(NamedTuple):

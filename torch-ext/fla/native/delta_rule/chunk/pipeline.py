@@ -74,8 +74,8 @@ def new_job(call: DeltaCall, x: Inputs, plan: Plan, tables: Tables, work: Worksp
 
 
 def prepared(kernels: KernelSet, call: DeltaCall, x: Inputs, plan: Plan, pool: Pool | None = None) -> Job:
-    work = workspace.allocate(plan, x.q, is_used=kernels.prepare is not None or plan.backward)
-    tables = make_tables(plan, x.cu_seqlens, x.q.shape[1], None if pool is None else pool.handover)
+    work = workspace.allocate(plan, x.q, is_used=kernels.prepare is not None or kernels.chooses or plan.backward)
+    tables = make_tables(plan, x.cu_seqlens, x.q.shape[1], None if pool is None else pool.handover, kernels.chooses)
     job = new_job(call, x, plan, tables, work)._replace(pool=pool)
     if kernels.prepare is not None:
         kernels.prepare(job)
@@ -91,10 +91,12 @@ def _forward(call: DeltaCall, may_save: bool) -> tuple[Result, tuple[Tensor | No
     o, batch, states = x.v.new_empty(x.v.shape), x.v.shape[0], None
     final = job.new_states(plan.sequences) if options.output_final_state else None
     if options.return_intermediate_states:  # Packing leaves slots unused.
-        states = job.new_states(batch, plan.chunks // batch, dtype=plan.dtype, zeros=job.is_packed)
+        states = job.new_states(batch, plan.chunks // batch, dtype=plan.dtype, zeros=job.plan.is_packed)
     kernels.scan(job, Scan(x.v, x.initial_state, starts, end=final, out=o, states=states))
     clear_padding(plan, x.cu_seqlens, (o,), final, states)
-    return Result(o, final, states), Saved(*job.tables, *job.work, starts, maps) if saves else ()
+    return Result(o, final, states), Saved(
+        job.tables.chunks, job.tables.segments, *job.work, starts, maps
+    ) if saves else ()
 
 
 def forward(call: DeltaCall) -> Result:
@@ -143,7 +145,7 @@ def gradients_from(kernels: KernelSet, job: Job, scanned: Scanned) -> Gradients:
     x, plan, heads, sums = job.x, job.plan, job.plan.heads, None
     if plan.activations.gate:  # Packing leaves slots unused.
         shape = plan.chunks, heads.HV, 2, heads.padded_key_size if heads.per_channel else 1
-        sums = (x.v.new_zeros if job.is_packed else x.v.new_empty)(shape, dtype=torch.float32)
+        sums = (x.v.new_zeros if job.plan.is_packed else x.v.new_empty)(shape, dtype=torch.float32)
     d_q, d_k, d_g, d_beta = (tensor.new_empty(tensor.shape) for tensor in (x.q, x.k, x.g, x.beta))
     found = Gradients(d_q, d_k, d_g, d_beta, sums)
     kernels.gradients(job, scanned, found)
@@ -164,9 +166,8 @@ def _backward(
     d_starts = split.reverse_starts(kernels, job, maps, d_o, d_final)
     replay, reverse = replaying(job, starts), reversing(job, d_o, d_final, d_starts)
     kernels.scan(job, replay)
-    # The reverse scan may start while the replay runs, unless that prepares for it, or an input is copied in between.
-    is_independent = kernels.prepare is not None and all(map(is_addressable, (x.q, x.k, x.v, d_o)))
-    kernels.scan(job, reverse._replace(joins_replay=is_independent))
+    copies_nothing = all(map(is_addressable, (x.q, x.k, x.v, d_o)))
+    kernels.scan(job, reverse._replace(joins_replay=copies_nothing))
     d_v, d_initial = reverse.out, reverse.end
     assert d_v is not None
     found = gradients_from(kernels, job, Scanned(d_o, d_v, replay.errors, replay.states, reverse.states))

@@ -53,11 +53,18 @@ class Plan(NamedTuple):
     may_fuse: bool  # A kernel that prepares as it scans would pay, where the kernel set has one.
     fills_gpu: bool  # There are enough segments to give each SM a wide tile.
     unit_keys: bool  # q and k have length 1, or the kernels give it to them.
+    is_packed: bool
     backward: bool  # The preparation also leaves what only the gradients need.
 
     @property
     def split(self) -> bool:
         return self.summaries > 0
+
+    @property
+    def even_share(self) -> float:
+        """If one sequence has more of a packed call's chunks, the fused kernel would be left waiting for it. A scan
+        that is prepared beforehand does 1.4 times the work, but takes less than half as long for each step."""
+        return 1.5 * self.heads.HV / self.hardware.sm_count
 
     @property
     def terms(self) -> int:
@@ -134,4 +141,5 @@ def make_plan(call: DeltaCall, backward: bool = False, in_place: bool = False, c
         fills_gpu and options.time_split and not (may_split or crosses) and not options.return_intermediate_states
     )
     counts = sequences, slots, span, segments, summaries
-    return Plan(heads, activations, card, x.q.dtype, *counts, may_split, may_fuse, fills_gpu, options.l2norm, backward)
+    facts = may_split, may_fuse, fills_gpu, options.l2norm, x.cu_seqlens is not None, backward
+    return Plan(heads, activations, card, x.q.dtype, *counts, *facts)

@@ -13,20 +13,38 @@ from .common.places import TABLE_FIELDS
 from .plan import Plan
 
 
+class Choice(NamedTuple):
+    """The host cannot see the lengths, so it launches two kinds of kernel, and the device empties one kind's tables."""
+
+    even_segments: Tensor
+    uneven_chunks: Tensor
+    uneven_segments: Tensor
+
+
 class Tables(NamedTuple):
-    """Both are None unless the call is packed."""
+    """All are None unless the call is packed."""
 
     chunks: Tensor | None = None
     segments: Tensor | None = None
+    choice: Choice | None = None
 
 
-def make_tables(plan: Plan, cu_seqlens: Tensor | None, tokens: int, handover: Tensor | None = None) -> Tables:
+def make_tables(
+    plan: Plan, cu_seqlens: Tensor | None, tokens: int, handover: Tensor | None = None, chooses: bool = False
+) -> Tables:
     if cu_seqlens is None:
         return Tables()
-    sizes = plan.chunks * TABLE_FIELDS.value, plan.segments * TABLE_FIELDS.value
-    tables = Tables(*(cu_seqlens.new_empty((size,), dtype=torch.int32) for size in sizes))
-    grid, counts = (cdiv(plan.chunks, kernels.SLOT_BLOCK.value), 2), (plan.span, plan.chunks, plan.segments)
-    launch(kernels.fill_tables, cu_seqlens.device, grid, cu_seqlens, handover, *tables, plan.sequences, tokens, *counts)
+
+    def new_table(slots: int) -> Tensor:
+        return cu_seqlens.new_empty((slots * TABLE_FIELDS.value,), dtype=torch.int32)
+
+    choice = Choice(*map(new_table, (plan.segments, plan.chunks, plan.segments))) if chooses else None
+    tables = Tables(new_table(plan.chunks), new_table(plan.segments), choice)
+    # With no split, a sequence is long if one of its heads is more than half of what an SM gets on average.
+    long_above = plan.span if plan.split else plan.span * plan.heads.HV // (2 * plan.hardware.sm_count)
+    numbers = plan.sequences, tokens, plan.span, long_above, plan.chunks, plan.segments, plan.even_share
+    grid = cdiv(plan.chunks, kernels.SLOT_BLOCK.value), 2
+    launch(kernels.fill_tables, cu_seqlens.device, grid, cu_seqlens, handover, *tables, *numbers)
     return tables
 
 

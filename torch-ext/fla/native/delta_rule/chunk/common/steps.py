@@ -81,10 +81,14 @@ def inverse_norm(squares, ACT: tl.constexpr):
 
 
 @triton.jit
-def load_beta(Beta, at, hv, ACT: tl.constexpr, o_token=None):
-    if o_token is None:
-        o_token = tl.arange(0, CHUNK)
-    return tl.where(o_token < at.left, write_strength(load_scalars(Beta, at, hv, o_token), ACT.beta_sigmoid), 0.0)
+def activate_beta(raw, at, o_token, ACT: tl.constexpr):
+    return tl.where(o_token < at.left, write_strength(raw.to(tl.float32), ACT.beta_sigmoid), 0.0)
+
+
+@triton.jit
+def load_beta(Beta, at, hv, ACT: tl.constexpr):
+    o_token = tl.arange(0, CHUNK)
+    return activate_beta(load_raw_scalars(Beta, at, hv, o_token), at, o_token, ACT)
 
 
 @triton.jit
@@ -133,7 +137,7 @@ def activate_gates(raw, ALog, DtBias, at, hv, o_token, HEADS: tl.constexpr, ACT:
     """The log-gate and beta; both 0 past the sequence's end."""
     rate, bias = gate_parameters(ALog, DtBias, hv, 0, HEADS)
     g = activate_gate(RawGate(raw[0].to(tl.float32), rate, bias, o_token < at.left), ACT)
-    return g, tl.where(o_token < at.left, write_strength(raw[1].to(tl.float32), ACT.beta_sigmoid), 0.0)
+    return g, activate_beta(raw[1], at, o_token, ACT)
 
 
 @triton.jit

@@ -25,29 +25,42 @@ def _bounds(CuSeqlens, Handover, sequence, sequences, valid):
 
 
 @triton.jit
-def _split_segments(CuSeqlens, Handover, sequences, span, valid):
-    """How many segments belong to sequences that have several."""
-    counts = tl.zeros((_WIDE_BLOCK,), tl.int32)
+def _survey(CuSeqlens, Handover, sequences, span, long_above, valid):
+    """The segments of long sequences, the chunks of all sequences, and those of the longest."""
+    segments, total, most = tl.zeros((_WIDE_BLOCK,), tl.int32), 0, 0
     for block in range(0, sequences, _WIDE_BLOCK):
-        own = tl.cdiv(
-            _bounds(CuSeqlens, Handover, block + tl.arange(0, _WIDE_BLOCK), sequences, valid)[1], span * CHUNK
-        )
-        counts += tl.where(own > 1, own, 0)
-    return tl.sum(counts)
+        own = tl.cdiv(_bounds(CuSeqlens, Handover, block + tl.arange(0, _WIDE_BLOCK), sequences, valid)[1], CHUNK)
+        segments += tl.where(own > long_above, tl.cdiv(own, span), 0)
+        total, most = total + tl.sum(own), tl.maximum(most, tl.max(own))
+    return tl.sum(segments), total, most
 
 
-@triton.jit(do_not_specialize=["sequences", "n_tokens", "span", "chunks", "segments"])
-def fill_tables(CuSeqlens, Handover, Chunks, Segments, sequences, n_tokens, span, chunks, segments):
+@triton.jit
+def _store_rows(Table, slot, row, is_used, mask):
+    sequence, first, left, first_chunk, place = row
+    fields = sequence, first, tl.where(is_used, left, 0), first_chunk, tl.where(is_used, place, -1)
+    for field in tl.static_range(5):
+        tl.store(Table + slot * TABLE_FIELDS + field, fields[field], mask)
+
+
+@triton.jit(do_not_specialize=["sequences", "n_tokens", "span", "long_above", "chunks", "segments"])
+def fill_tables(
+    CuSeqlens, Handover, Chunks, Segments, choice, sequences, n_tokens, span, long_above, chunks, segments, even_share
+):
     """Grid (blocks of slots, 2): fills the chunk table, or on the second axis the segment table.
 
     A row is (sequence, first token, tokens left, first chunk, place in the sequence). An empty sequence has no chunk
     but one segment, which passes its state through; with the Handover of `pool.py`, it has neither. The segments of
-    split sequences come first, so that only those need buffers for their summaries, and the longest work starts first.
+    sequences of more than `long_above` chunks come first. So the longest work starts first, and where those are the
+    sequences that are split, only they need buffers for their summaries.
+
+    A `Choice` gets the same rows or unused ones. A batch is even if no sequence has above `even_share` of its chunks.
     """
     in_segments, valid = tl.program_id(1) == 1, bounds_are_valid(CuSeqlens, sequences, n_tokens, _WIDE_BLOCK)
     size = tl.where(in_segments, span, 1)
     slot = tl.program_id(0) * SLOT_BLOCK + tl.arange(0, SLOT_BLOCK)
-    front = tl.where(in_segments, _split_segments(CuSeqlens, Handover, sequences, span, valid), 0)
+    front, total, most = _survey(CuSeqlens, Handover, sequences, span, long_above, valid)
+    front = tl.where(in_segments, front, 0)
     in_front = slot < front
     rank = tl.where(in_front, slot, slot - front)  # among the slots of its own part of the table
     owner, first_rank, first_chunk = tl.zeros_like(slot), tl.zeros_like(slot), tl.zeros_like(slot)
@@ -58,7 +71,7 @@ def fill_tables(CuSeqlens, Handover, Chunks, Segments, sequences, n_tokens, span
         own = tl.cdiv(own_chunks, size)
         if Handover is None:
             own = tl.where(sequence < sequences, tl.maximum(own, in_segments.to(tl.int32)), 0)
-        own_front = tl.where(in_segments & (own > 1), own, 0)
+        own_front = tl.where(in_segments & (own_chunks > long_above), own, 0)
         own_back = own - own_front
         front_end, back_end = front_before + tl.cumsum(own_front), back_before + tl.cumsum(own_back)
         passed = tl.where(in_front[:, None], front_end[None, :], back_end[None, :]) <= rank[:, None]
@@ -67,12 +80,16 @@ def fill_tables(CuSeqlens, Handover, Chunks, Segments, sequences, n_tokens, span
         first_chunk += tl.sum(tl.where(passed, own_chunks[None, :], 0), 1)
         front_before, back_before = front_before + tl.sum(own_front), back_before + tl.sum(own_back)
     start, length = _bounds(CuSeqlens, Handover, owner, sequences, valid)
-    place = tl.where(owner < sequences, rank - first_rank, -1)
-    left = tl.where(owner < sequences, length - place * size * CHUNK, 0)
-    row = (owner, start + place * size * CHUNK, left, first_chunk + place * size, place)
-    for field in tl.static_range(5):
-        tl.store(Chunks + slot * TABLE_FIELDS + field, row[field], (slot < chunks) & ~in_segments)
-        tl.store(Segments + slot * TABLE_FIELDS + field, row[field], (slot < segments) & in_segments)
+    place, is_used = rank - first_rank, owner < sequences
+    row = owner, start + place * size * CHUNK, length - place * size * CHUNK, first_chunk + place * size, place
+    m_chunks, m_segments = (slot < chunks) & ~in_segments, (slot < segments) & in_segments
+    _store_rows(Chunks, slot, row, is_used, m_chunks)
+    _store_rows(Segments, slot, row, is_used, m_segments)
+    if choice is not None:
+        is_even = most <= tl.full(slot.shape, total, tl.int32) * even_share
+        _store_rows(choice.even_segments, slot, row, is_used & is_even, m_segments)
+        _store_rows(choice.uneven_chunks, slot, row, is_used & ~is_even, m_chunks)
+        _store_rows(choice.uneven_segments, slot, row, is_used & ~is_even, m_segments)
 
 
 @triton.jit

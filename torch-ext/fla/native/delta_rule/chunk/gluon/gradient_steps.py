@@ -1,6 +1,6 @@
 """What the Gluon kernels for the gradients share. Each program stays on its SM, and goes through many items.
 
-An item is a chunk of a qk head.
+An item is a chunk of a qk head, or for KDA of a value head.
 """
 
 from triton.experimental import gluon
@@ -16,7 +16,8 @@ from ..common.tokens import store_scalars
 @gluon.jit
 def place_of(Chunks, item, items, n_tokens, HEADS: gl.constexpr):
     """Past the last item no token is left, as in the unused slots that end a packed batch."""
-    batch, first, left = find_chunk(Chunks, gl.minimum(item, items - 1) // HEADS.H, n_tokens)
+    slot = gl.minimum(item, items - 1) // (HEADS.HV if HEADS.per_channel else HEADS.H)
+    batch, first, left = find_chunk(Chunks, slot, n_tokens)
     return Place(batch, first, gl.where(item < items, left, 0))
 
 

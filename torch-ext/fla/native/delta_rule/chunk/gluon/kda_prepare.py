@@ -28,8 +28,8 @@ from ....device.operands import (
 )
 from ..common import levels, ordinary, records
 from ..common.places import CHUNK, find_chunk
-from ..common.steps import BETA_GAIN, activate_gate, gate_parameters, inverse_norm, load_beta, with_gain
-from ..common.tokens import first_row
+from ..common.steps import BETA_GAIN, activate_beta, activate_gate, gate_parameters, inverse_norm, with_gain
+from ..common.tokens import first_row, load_raw_scalars
 from .square import (
     ROWS,
     SQUARE,
@@ -248,8 +248,9 @@ def prepare_kda_gluon(
             gl.store(Irregular + record, 0)
         return
     h, o_token = hv // (HEADS.HV // HEADS.H), gl.arange(0, CHUNK, ROWS)
+    raw_beta = load_raw_scalars(Beta, at, hv, o_token)  # After the tiles, it would not start until they have come.
     raw_gates, k, q = _load(G, at, hv, HEADS), _load(K, at, h, HEADS), _load(Q, at, h, HEADS)
-    beta, gates = load_beta(Beta, at, hv, ACT, o_token), ()
+    beta, gates = activate_beta(raw_beta, at, o_token, ACT), ()
     for half in gl.static_range(len(k)):
         token, channel = _in_memory(half)
         rate, bias = gate_parameters(ALog, DtBias, hv, channel, HEADS)

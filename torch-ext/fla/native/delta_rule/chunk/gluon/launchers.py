@@ -19,7 +19,8 @@ def prepare_kda(has_wgmma: bool, job: Job) -> None:
 
 def launch_gradients(kernel: Any, job: Job, read: Sequence[Any], written: Sequence[Any], found: Gradients) -> None:
     """`read` is a `Scanned` and then q, k and g. Like `written`, dq and dk, it has the form that the kernel takes."""
-    plan, items = job.plan, job.plan.chunks * job.plan.heads.H
+    plan, heads = job.plan, job.plan.heads
+    items = plan.chunks * (heads.HV if heads.per_channel else heads.H)
     launch(
         kernel,
         job.x.q.device,

@@ -78,7 +78,7 @@ def _tiles(job: Job, tensor: Tensor | None, width: int) -> Any:
     if tensor is None:
         return None
     has_tma = job.plan.hardware.has_tma and is_addressable(tensor)
-    return token_tiles(tensor, width, job.is_packed) if has_tma else strided(tensor)
+    return token_tiles(tensor, width, job.plan.is_packed) if has_tma else strided(tensor)
 
 
 def _operands(job: Job, values: Tensor, reads_queries: bool, tiling: Tiling) -> tuple[Any, ...]:

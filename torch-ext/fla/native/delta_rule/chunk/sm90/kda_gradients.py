@@ -1,4 +1,4 @@
-"""KDA's gradients, by the portable kernel's arithmetic, for one value head to a qk head.
+"""KDA's gradients, by the portable kernel's arithmetic. DQ and DK have a head for each value head.
 
 Shared memory is full: the levels' operands take the place of dO, dV and Z^T, and dq and dk that of q and k.
 """
@@ -17,7 +17,7 @@ from ..common.states import Scanned
 from ..common.steps import RawGate, activate_gate, gate_parameters, halves
 from ..common.tokens import first_row, load_scalars
 from ..gluon.gradient_steps import place_of
-from .copies import HEAD, allocate, matrix, new_barrier
+from .copies import HEAD, allocate, load_chunk, matrix, new_barrier
 from .persistent import (
     CHANNELS,
     PAIRS,
@@ -136,14 +136,15 @@ def kda_gradients_sm90(
 
     record, phase = gl.program_id(0), 0
     at = place_of(Chunks, record, items, n_tokens, HEADS)
-    start_values(scanned, values, barriers.errors, at, record % HEADS.H, record)
+    start_values(scanned, values, barriers.errors, at, record % HEADS.HV, record)
     start_states(scanned, states, barriers.states, at, record)
     while tl.condition(at.left > 0, disable_licm=True):
-        h, following = record % HEADS.H, record + gl.num_programs(0)
-        start_loads((Q, K, G), keys, barriers.inputs, at, h, GATE_BYTES)
+        hv, following = record % HEADS.HV, record + gl.num_programs(0)
+        start_loads((Q, K), keys, barriers.inputs, at, hv // (HEADS.HV // HEADS.H), GATE_BYTES)
+        load_chunk(G, at, hv, barriers.inputs, keys[2])
         after = place_of(Chunks, following, items, n_tokens, HEADS)
         o_token, o_key, row = gl.arange(0, CHUNK, TOKENS), gl.arange(0, HEAD, CHANNELS), gl.arange(0, CHUNK, _ROWS)
-        beta, raw_beta = _load_vector(Scales, record, records.BETA, TOKENS, HEADS), load_scalars(Beta, at, h, o_token)
+        beta, raw_beta = _load_vector(Scales, record, records.BETA, TOKENS, HEADS), load_scalars(Beta, at, hv, o_token)
         q_norm = _load_vector(Scales, record, records.Q_NORM, TOKENS, HEADS)
         k_norm = _load_vector(Scales, record, records.K_NORM, TOKENS, HEADS)
         q_readers = _load_vector(Scales, record, records.Q_NORM, READERS, HEADS)
@@ -162,7 +163,7 @@ def kda_gradients_sm90(
 
         mbarrier.wait(barriers.inputs, phase)
         q, k = matrix(keys[0]), matrix(keys[1])
-        gates = activate_gate(_raw_gate(keys[2], ALog, DtBias, at, h, HEADS), ACT)
+        gates = activate_gate(_raw_gate(keys[2], ALog, DtBias, at, hv, HEADS), ACT)
         gates = to_shared(gates.to(gl.float16))
         fence_and_sync()
         # The decay's gradient belongs to every gate, so it joins both the sum before a token and the sum from it on.
@@ -176,20 +177,20 @@ def kda_gradients_sm90(
         sums = dq, dk + dk_write * beta[:, None], dbeta, to_float32(by_decay) + read(q) * dq + read(k) * dk
         operands = matrix(values[0]), matrix(values[1]), values[2].permute((1, 0))
         dq, dk, dbeta, from_here = _through_levels(sums, dp, da, q, k, gates, beta, operands)
-        start_values(scanned, values, barriers.errors, after, following % HEADS.H, following)
+        start_values(scanned, values, barriers.errors, after, following % HEADS.HV, following)
 
         dbeta = gl.convert_layout(gl.sum(dbeta, 1), TOKENS)
-        store_beta_gradient(DBeta, at, h, o_token, raw_beta, dbeta, ACT)
+        store_beta_gradient(DBeta, at, hv, o_token, raw_beta, dbeta, ACT)
         through_norms(keys, (dq, dk), (q_norm, k_norm), keys, ACT)
         high, low = halves(from_here)
         high, low = to_shared(high), to_shared(low)
         fence_and_sync()
-        start_stores((DQ, DK), keys, at, h)
+        start_stores((DQ, DK), keys, at, hv)
         onwards = tokens_from(row, gl.bfloat16, _LEFT)
         dg = product(tokens_before(row, gl.bfloat16, _LEFT), by_writing, WIDE)
         dg = warpgroup_mma(onwards, high, warpgroup_mma(onwards, low, dg))
-        dg = through_gate(Sums, record, o_key, _raw_gate(keys[2], ALog, DtBias, at, h, HEADS), dg, HEADS, ACT)
-        p_dg = first_row(DG, at, h) + o_token[:, None] * DG.token_stride + o_key[None, :]
+        dg = through_gate(Sums, record, o_key, _raw_gate(keys[2], ALog, DtBias, at, hv, HEADS), dg, HEADS, ACT)
+        p_dg = first_row(DG, at, hv) + o_token[:, None] * DG.token_stride + o_key[None, :]
         gl.store(p_dg, dg, (o_token < at.left)[:, None] & (o_key < HEADS.key_size)[None, :])
         tma.store_wait(0)
         fence_and_sync()

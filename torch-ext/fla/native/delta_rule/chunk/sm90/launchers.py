@@ -15,6 +15,7 @@ from ..kernel_set import Gradients, Job, KernelSet, Scan, Summary, Tiling, launc
 from ..plan import Plan
 from ..portable import launchers as portable
 from ..sm80 import launchers as sm80
+from ..tables import Tables
 from .copies import HEAD
 from .fused.kernel import gdn_fused_sm90
 from .gdn_gradients import gdn_gradients_sm90
@@ -32,7 +33,7 @@ def _tiles(job: Job, tensor: Tensor | None, width: int = HEAD.value) -> Descript
     if tensor is None:
         return None
     aligned = tensor if is_addressable(tensor) else tensor.clone(memory_format=torch.contiguous_format)
-    return _for_gluon(token_tiles(aligned, width, job.is_packed))
+    return _for_gluon(token_tiles(aligned, width, job.plan.is_packed))
 
 
 def _rows(matrix: Tensor | None, rows: int = HEAD.value) -> Descriptor | None:
@@ -69,8 +70,8 @@ def _scan_gdn(job: Job, scan: Scan) -> None:
 
 
 def _prepare_and_scan_gdn(job: Job, scan: Scan) -> None:
-    if scan.reverse:
-        return _scan_gdn(job, scan)
+    if scan.reverse:  # It needs the workspace that the replay fills.
+        return _scan_gdn(job, scan._replace(joins_replay=False))
     x, plan, work = job.x, job.plan, job.work
     launch(
         gdn_fused_sm90,
@@ -99,20 +100,50 @@ def _prepare_and_scan_gdn(job: Job, scan: Scan) -> None:
     )
 
 
-def _gradients(job: Job, scanned: Scanned, found: Gradients) -> None:
-    x, per_channel = job.x, job.plan.heads.per_channel
-    tiles = _tiles(job, scanned.d_o), _tiles(job, scanned.d_v), *map(_rows, scanned[2:])
-    inputs = _tiles(job, x.q), _tiles(job, x.k), _tiles(job, x.g) if per_channel else strided(x.g)
-    kernel = kda_gradients_sm90 if per_channel else gdn_gradients_sm90
-    launch_gradients(kernel, job, (*tiles, *inputs), (_tiles(job, found.d_q), _tiles(job, found.d_k)), found)
+def _scan_gdn_either_way(job: Job, scan: Scan) -> None:
+    """An even batch is fused. An uneven one is prepared first, and then scanned in narrow tiles."""
+    choice = job.tables.choice
+    assert choice is not None
+    even = job._replace(tables=Tables(None, choice.even_segments))
+    uneven = job._replace(tables=Tables(*choice[1:]), plan=job.plan._replace(fills_gpu=False))
+    if scan.reverse:
+        _scan_gdn(uneven, scan)
+        _prepare_and_scan_gdn(even, scan)
+    else:
+        _prepare_and_scan_gdn(even, scan)
+        portable.prepare(uneven)
+        _scan_gdn(uneven, scan)
+
+
+def _scanned(job: Job, scanned: Scanned) -> tuple[Any, ...]:
+    """With q and k, as the gradients' kernels read them."""
+    by_token = [_tiles(job, tensor) for tensor in (scanned.d_o, scanned.d_v, job.x.q, job.x.k)]
+    return *by_token[:2], *map(_rows, scanned[2:]), *by_token[2:]
+
+
+def _gdn_gradients(job: Job, scanned: Scanned, found: Gradients) -> None:
+    read = *_scanned(job, scanned), strided(job.x.g)
+    launch_gradients(gdn_gradients_sm90, job, read, (_tiles(job, found.d_q), _tiles(job, found.d_k)), found)
+
+
+def _kda_gradients(job: Job, scanned: Scanned, found: Gradients) -> None:
+    """The kernel has no room for a group's sums, so it gives each value head's share of dq and dk."""
+    heads, totals = job.plan.heads, (found.d_q, found.d_k)
+    shares = [total if heads.HV == heads.H else total.new_empty(job.x.g.shape) for total in totals]
+    read = *_scanned(job, scanned), _tiles(job, job.x.g)
+    launch_gradients(kda_gradients_sm90, job, read, [_tiles(job, share) for share in shares], found)
+    for total, share in zip(totals, shares, strict=True):
+        if share is not total:
+            total.copy_(share.unflatten(2, (heads.H, -1)).sum(3))
 
 
 def kernel_set(plan: Plan) -> KernelSet:
     if plan.heads.per_channel:
-        gradients = _gradients if plan.heads.HV == plan.heads.H else portable.gradients
-        return KernelSet(functools.partial(prepare_kda, True), portable.summarise, portable.scan, gradients)
+        return KernelSet(functools.partial(prepare_kda, True), portable.summarise, portable.scan, _kda_gradients)
     if plan.heads.padded_value_size != HEAD.value:  # Only the scan takes other sizes.
         return KernelSet(portable.prepare, portable.summarise, _scan_gdn, sm80.kernel_set(plan).gradients)
+    if plan.may_fuse and plan.is_packed and plan.even_share < 1:
+        return KernelSet(None, _summarise_gdn, _scan_gdn_either_way, _gdn_gradients, chooses=True)
     if plan.may_fuse:
-        return KernelSet(None, _summarise_gdn, _prepare_and_scan_gdn, _gradients)
-    return KernelSet(portable.prepare, _summarise_gdn, _scan_gdn, _gradients)
+        return KernelSet(None, _summarise_gdn, _prepare_and_scan_gdn, _gdn_gradients)
+    return KernelSet(portable.prepare, _summarise_gdn, _scan_gdn, _gdn_gradients)

@@ -53,11 +53,13 @@ def gdn_fused_sm90(
     `shared.py` lists the barriers.
     """
     wait_for_previous_kernel(True)
-    index, hv = gl.program_id(0), gl.program_id(0) % HEADS.HV
-    sequence, start, first_chunk, place = find_segment(Segments, index // HEADS.HV, n_tokens, span)
-    ends = Start, End, index, has_start != 0, has_end != 0
+    hv = gl.program_id(0) % HEADS.HV
+    sequence, start, first_chunk, place = find_segment(Segments, gl.program_id(0) // HEADS.HV, n_tokens, span)
+    if place < 0:
+        return
+    ends = Start, End, sequence * HEADS.HV + hv, has_start != 0, has_end != 0
     if pool is not None:
-        if not is_long(pool.handover, sequence, place >= 0):
+        if not is_long(pool.handover, sequence, True):
             return
         source, has_row = starting_row(Start, pool, sequence)
         ends = source, End, hv, has_row, has_row
