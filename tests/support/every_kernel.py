@@ -107,6 +107,7 @@ def _attending(gluon_set, kernels, cache_dtype=DTYPE):
 
 _KDA, _WARP = "fill_levels prepare_kda scan gradients", "prepare_gdn_in_a_warp"
 _HOPPER_GDN, _MMA_SYNC_GDN = "scan_sm90 gdn_gradients_sm90", f"{_WARP} scan_sm80 gdn_gradients_sm80"
+_EITHER_WAY = f"gdn_fused_sm90 {_WARP} {_HOPPER_GDN}"
 _FLOAT16 = "normalise measure choose_factors apply_factor"
 _MMA_SYNC_KDA = "prepare_kda_gluon scan_sm80 fill_levels gradients"
 _SERVING = f"decode_kernel fill_tables {_WARP} prepare_kda_gluon number_tokens conv_forward_kernel conv_update_kernel"
@@ -116,11 +117,11 @@ SCENARIOS = {
     "gdn float16": _training(None, f"{_FLOAT16} {_WARP} scan gradients", "gdn", 70, dtype=torch.float16),
     "kda split": _training(None, f"{_KDA} summarise chain", "kda", LONG, **FUSED),
     "kda bare": _training(None, _KDA, "kda", 70, **BARE),
-    "hopper fused": _training("sm90", f"gdn_fused_sm90 {_HOPPER_GDN}", "gdn", EVEN, heads=(12, 24), **FUSED),
+    "hopper fused": _training("sm90", _EITHER_WAY, "gdn", EVEN, heads=(12, 24), **FUSED),
     "hopper fused bare": _training(
         "sm90", f"gdn_fused_sm90 {_HOPPER_GDN}", "gdn", 450, batch=3, heads=(12, 24), **BARE
     ),
-    "hopper uneven": _training("sm90", f"{_WARP} {_HOPPER_GDN}", "gdn", RAGGED, heads=(12, 24), **FUSED),
+    "hopper uneven": _training("sm90", _EITHER_WAY, "gdn", RAGGED, heads=(12, 24), **FUSED),
     "hopper split": _training("sm90", f"{_WARP} summarise_sm90 chain {_HOPPER_GDN}", "gdn", LONG, **FUSED),
     "hopper narrow": _training("sm90", f"{_WARP} {_HOPPER_GDN}", "gdn", 300, heads=(12, 24), sizes=(96, 72)),
     "hopper kda": _training("sm90", "prepare_kda_gluon scan kda_gradients_sm90", "kda", RAGGED, heads=(8, 16), **FUSED),
@@ -135,7 +136,7 @@ SCENARIOS = {
         "sm80", f"{_FLOAT16} {_MMA_SYNC_GDN}", "gdn", 300, heads=(12, 24), dtype=torch.float16
     ),
     "mma.sync kda": _training("sm80", f"{_MMA_SYNC_KDA} summarise_sm80 chain", "kda", LONG, **FUSED),
-    "context parallel": Scenario(dividing, "auto", "chain chain_slots"),
+    "context parallel": Scenario(dividing, "triton", f"{_WARP} {_KDA} summarise chain chain_slots"),
     "decoding": Scenario(decoding, "triton", "decode_kernel"),
     "hopper serving": Scenario(serving, "auto", f"{_SERVING} scan_sm90 scan", "sm90"),
     "mma.sync serving": Scenario(serving, "auto", f"{_SERVING} scan_sm80", "sm80"),
