@@ -124,6 +124,7 @@ SCENARIOS = {
     "hopper uneven": _training("sm90", _EITHER_WAY, "gdn", RAGGED, heads=(12, 24), **FUSED),
     "hopper split": _training("sm90", f"{_WARP} summarise_sm90 chain {_HOPPER_GDN}", "gdn", LONG, **FUSED),
     "hopper narrow": _training("sm90", f"{_WARP} {_HOPPER_GDN}", "gdn", 300, heads=(12, 24), sizes=(96, 72)),
+    "hopper float16": _training("sm90", f"{_FLOAT16} {_EITHER_WAY}", "gdn", EVEN, heads=(12, 24), dtype=torch.float16),
     "hopper kda": _training("sm90", "prepare_kda_gluon scan kda_gradients_sm90", "kda", RAGGED, heads=(8, 16), **FUSED),
     "hopper wide values": _training(
         "sm90", f"{_WARP} scan_sm90 gdn_gradients_sm80", "gdn", 300, heads=(12, 24), sizes=(96, 192)

@@ -113,8 +113,10 @@ def kernel_set(kind, name):
     """Yields the op. A set that splits needs four chunks and few heads."""
     arch = "sm80" if name in MMA_SYNC_SETS else "sm90" if name in HOPPER_SETS else None
     is_split, is_shared = "split" in name, "context parallel" in name
+    dtypes = set()
 
     def op(**x):
+        dtypes.add(x["q"].dtype)
         return CHUNK[kind](**x, backend="gluon" if arch else "triton", time_split=is_split or name == "fused")
 
     choices = FUSED_PLAN if name == "fused" else FINELY_SPLIT if is_split else {}
@@ -127,4 +129,5 @@ def kernel_set(kind, name):
     assert any(map(is_gluon, ran)) == bool(arch), ran
     assert ("gdn_fused_sm90" if name == "fused" else "scan" + suffix) in ran, ran
     assert ("chain_slots" in ran) == is_shared, ran
-    assert ("chain" in ran, "summarise" + suffix in ran) == (is_split, is_split or is_shared), ran
+    summary = "summarise" + ("" if suffix == "_sm90" and torch.float16 in dtypes else suffix)
+    assert ("chain" in ran, summary in ran) == (is_split, is_split or is_shared), ran

@@ -30,7 +30,6 @@ def meta_call(kda=False, K=128, V=128, dtype=torch.bfloat16, batch=1, length=100
         ({"hardware": dataclasses.replace(HOPPER, triton=(3, 10))}, "needs Triton"),
         ({"hardware": hardware_of("sm86"), "K": 100}, "got K=100"),
         ({"hardware": hardware_of("sm120"), "dtype": torch.float32}, "bfloat16 or float16"),
-        ({"dtype": torch.float16}, "bfloat16"),
         ({"K": 256}, "K=256"),
         ({"K": 100}, "K=100"),
         ({"V": 100}, "V=100"),
@@ -142,7 +141,7 @@ def op(kind, name, monkeypatch):
 def make(kind, lengths, **options):
     H = 16 if GPU else 1
     options = {"heads": (H, H if kind == "kda" else 2 * H), "sizes": (128, 128), **options}
-    return cases.make(kind, lengths, dtype=torch.bfloat16, **options)
+    return cases.make(kind, lengths, **{"dtype": torch.bfloat16, **options})
 
 
 @every_kernel
@@ -262,6 +261,21 @@ def test_keys_that_the_caller_normalised_are_prepared_quickly_and_any_others_exa
     assert errors.max() < 1.5e-2, "the long query must not hide the other tokens' errors"
     x["k"][:, 21] = x["k"][:, 20]
     assert torch.equal(op(**x)[0][:, :21], o[:, :21])
+
+
+@on_sets(("gdn", "fused"), ("kda", "sm90"))
+def test_float16_with_strong_gates_and_keys_that_are_not_ordinary(kind, op):
+    x = make(kind, 70, dtype=torch.float16, use_qk_l2norm_in_kernel=False)
+    x["g"][:, 20:30] = -6
+    cases.check(op, x, gradients=True)
+
+
+@on_sets(("gdn", "sm90"), ("gdn", "fused"))
+def test_float16_values_at_the_end_of_their_range(kind, op):
+    x = make(kind, 70, dtype=torch.float16, initial_state=None)
+    x["k"][:, 1::2] = x["k"][:, ::2]  # The second of each pair then has an error of twice its value.
+    x["v"][:, ::2], x["v"][:, 1::2], x["beta"][:] = 6e4, -6e4, 1
+    cases.check(op, x)
 
 
 @pytest.mark.gpu

@@ -19,7 +19,7 @@ from support.delta_rule import (
     on,
     results,
 )
-from support.kernel_sets import GLUON_SETS, HOPPER_SETS, RANKS, SETS, gluon_set_of, kernel_set, on_set
+from support.kernel_sets import GLUON_SETS, RANKS, SETS, gluon_set_of, kernel_set, on_set
 from support.real_data import correlated, cycled, scaled, with_runs, with_typical_cosine, zero_padded
 from support.sweep import count_calls
 
@@ -104,7 +104,7 @@ STRUCTURES = {
 def real_call(draw, kind, name):
     """The arguments, the sizes of the scaled ones, and the bound. It is long enough to be split."""
     is_gluon, is_shared = name in GLUON_SETS, "context parallel" in name
-    dtype = torch.bfloat16 if name in HOPPER_SETS else draw.choice([torch.bfloat16, torch.float16])
+    dtype = draw.choice([torch.bfloat16, torch.float16])
     length = draw.randint(193, 700 if GPU else 230)
     lengths = length + -length % RANKS if is_shared else draw.choice([length, [draw.choice(EDGES[:5]), length]])
     shape = {"heads": (2, 2) if GPU else (1, 1), "sizes": (128, 128) if GPU or is_gluon else (64, 64)}

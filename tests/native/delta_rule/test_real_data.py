@@ -6,11 +6,12 @@ The interpreter is slow, so without a GPU the sequences are shorter and each fau
 import pytest
 import torch
 from support.delta_rule import CHUNK, GPU, assert_close, both_kinds, exact, make, results
-from support.kernel_sets import EVERY_SET, GLUON_SETS, PORTABLE_SETS, kernel_set, launches
+from support.kernel_sets import EVERY_SET, GLUON_SETS, SETS, kernel_set, launches, on_set
 from support.real_data import correlated, cycled, filled, scaled, with_typical_cosine, zero_padded
 
 every_set = pytest.mark.parametrize(("kind", "name"), EVERY_SET)
-float16_sets = pytest.mark.parametrize("name", PORTABLE_SETS if GPU else PORTABLE_SETS[:2])
+_ON_THE_CPU = [(kind, name) for kind, name in SETS if name in ("portable", "split", "gluon")]
+float16_sets = every_set if GPU else pytest.mark.parametrize(("kind", "name"), [on_set(s[1], *s) for s in _ON_THE_CPU])
 
 
 def worst_first(names, cases):
@@ -80,7 +81,6 @@ def test_a_tiny_beta(kind, name, factor):
     compare(kind, name, scaled(inputs(kind, name, 512), beta=factor), 8e-3, gradients=True)
 
 
-@both_kinds
 @float16_sets
 @pytest.mark.parametrize(("length", "slope"), [(30, 0.01), (0.01, 256)])
 def test_float16_gradients_do_not_depend_on_the_length_of_q_and_k(kind, name, length, slope):
@@ -88,7 +88,6 @@ def test_float16_gradients_do_not_depend_on_the_length_of_q_and_k(kind, name, le
     compare(kind, name, x, 8e-3, gradients=True, sources=["o"], gradient_size=slope)
 
 
-@both_kinds
 @float16_sets
 def test_float16_with_zero_padding_and_a_zero_key_with_a_large_value(kind, name):
     x = inputs(kind, name, 512, torch.float16)

@@ -31,9 +31,9 @@ def gluon_unsupported(call: DeltaCall) -> str | None:
     if card.arch != "sm90" and not card.has_mma_sync:
         return f"needs an NVIDIA card other than a Blackwell server, got {card.arch or card.kind}"
     x = call.inputs
-    (K, V), dtypes = (x.k.shape[3], x.v.shape[3]), (torch.bfloat16, *[torch.float16] * card.has_mma_sync)
-    if x.q.dtype not in dtypes:
-        return f"needs {'bfloat16 or float16' if card.has_mma_sync else 'bfloat16'} on {card.arch}, got {x.q.dtype}"
+    K, V = x.k.shape[3], x.v.shape[3]
+    if x.q.dtype not in (torch.bfloat16, torch.float16):
+        return f"needs bfloat16 or float16, got {x.q.dtype}"
     if K % 8 or V % 8 or K > 128:
         return f"needs K and V to be multiples of 8, and K at most 128, got K={K} and V={V}"
     return hardware.gluon_unsupported(card) or unsupported(call)

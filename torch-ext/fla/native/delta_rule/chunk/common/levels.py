@@ -18,6 +18,7 @@ FROM_START = tl.constexpr(6)  # as a level: the anchor is the chunk's start
 TO_END = tl.constexpr(7)
 # In bfloat16 and float32, factors up to this power of 2 and down to its inverse leave half the exponents to the data.
 WIDE_RANGE = tl.constexpr(64.0)
+NARROW_RANGE = tl.constexpr(4.0)  # The same for float16.
 _PAIRS = tl.constexpr(8)
 PLANES = 14
 

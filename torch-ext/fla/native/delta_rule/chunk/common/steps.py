@@ -145,3 +145,10 @@ def running_gate(g):
     """G and G_last, from GDN's [64] log-gates."""
     gate = tl.cumsum(g)
     return gate, tl.sum(tl.where(tl.arange(0, CHUNK) == CHUNK - 1, gate, 0.0))
+
+
+@triton.constexpr_function
+def headroom(dtype, is_replay):
+    """What a forward scan divides its state and values by. An error times beta can be four times the largest value, so
+    float16 holds a quarter of everything. The backward has scaled its values to fit."""
+    return 4.0 if dtype == tl.float16 and not is_replay else 1.0

@@ -19,7 +19,7 @@ def _through_levels(Levels, sums, dp, da, q, k, g, beta):
     only float16 can reach, a token is its own anchor.
     """
     dq, dk, dbeta, from_here = sums
-    RANGE: tl.constexpr = 4.0 if dp.dtype == tl.float16 else levels.WIDE_RANGE
+    RANGE: tl.constexpr = levels.NARROW_RANGE if dp.dtype == tl.float16 else levels.WIDE_RANGE
     i, j = tl.arange(0, CHUNK)[:, None], tl.arange(0, CHUNK)[None, :]
     level = tl.cast(levels.LEVELS - 1, tl.int32)
     while level >= -1:

@@ -10,7 +10,7 @@ import triton.language as tl
 from ..common import records
 from ..common.places import CHUNK, later
 from ..common.states import state_tile
-from ..common.steps import dot, two_terms
+from ..common.steps import dot, headroom, two_terms
 from ..common.tokens import load_tile, store_tile
 
 
@@ -69,9 +69,7 @@ def walk_forward(
     start, first_chunk, chunks, hv, row = segment
     BV: tl.constexpr = s.shape[0]
     DTYPE: tl.constexpr = Mixers.dtype.element_ty
-    # An error times beta can be four times the largest value, so float16 holds a quarter of everything. The backward
-    # has scaled its values to fit.
-    SHRINK: tl.constexpr = 4.0 if DTYPE.is_fp16() and Errors is None else 1.0
+    SHRINK: tl.constexpr = headroom(DTYPE, Errors is not None)
     s *= 1 / SHRINK
     for chunk in tl.range(chunks, num_stages=STAGES):
         at, record = later(start, chunk), (first_chunk + chunk) * HEADS.HV + hv

@@ -12,6 +12,7 @@ from ....device.mma_sync import accumulator, multiply
 from ....device.operands import joined, quarters, rounded, to_float32
 from ..common import records
 from ..common.places import chunk_at
+from ..common.steps import headroom
 from .ring import by_token, decayed, fetch, last_keys, new_ring, tile_of, turn_to, wait_for_all
 from .values import arrange_values, request_values, store_rows, store_values
 
@@ -43,7 +44,7 @@ def walk_forward(s, segment, sources, O, States, Errors, HEADS: gl.constexpr):
     BV: gl.constexpr = s.shape[0]
     DTYPE: gl.constexpr = sources.mixers.dtype.element_ty
     REPLAY: gl.constexpr = O is None
-    SHRINK: gl.constexpr = 4.0 if gl.float16 == DTYPE and not REPLAY else 1.0
+    SHRINK: gl.constexpr = headroom(DTYPE, REPLAY)
     ring = new_ring(DTYPE, 0, not REPLAY, (1 if REPLAY else 0) if HEADS.per_channel else 2, HEADS)
     fetch(ring, sources, segment, gl.to_tensor(0), HEADS)
     v = request_values(sources, segment, 0, BV, HEADS)

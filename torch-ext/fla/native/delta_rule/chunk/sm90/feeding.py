@@ -45,8 +45,8 @@ class Ring(NamedTuple):
 
 
 @gluon.jit
-def _triangles(STAGES: gl.constexpr):
-    return gl.allocate_shared_memory(gl.bfloat16, [STAGES, CHUNK, CHUNK], MATRIX)
+def _triangles(K, STAGES: gl.constexpr):
+    return gl.allocate_shared_memory(K.dtype, [STAGES, CHUNK, CHUNK], MATRIX)
 
 
 @gluon.jit
@@ -100,7 +100,7 @@ def new_ring(Q, K, V, O, States, Errors, STAGES: gl.constexpr):
     k = allocate(K, STAGES)
     q, mixers, result, state = k, k, k, k
     if Q is not None:
-        q, mixers = allocate(Q, STAGES), _triangles(STAGES)
+        q, mixers = allocate(Q, STAGES), _triangles(K, STAGES)
     if O is not None:
         result = allocate(O)
     if Errors is not None:
@@ -110,8 +110,8 @@ def new_ring(Q, K, V, O, States, Errors, STAGES: gl.constexpr):
     v, barriers, inverses, remainders = (
         allocate(V, STAGES),
         new_barriers(STAGES),
-        _triangles(STAGES),
-        _triangles(STAGES),
+        _triangles(K, STAGES),
+        _triangles(K, STAGES),
     )
     scales = gl.allocate_shared_memory(gl.float32, [STAGES, 256], VECTOR)
     ring = Ring(q, k, v, barriers, mixers, inverses, remainders, scales, result, state)

@@ -33,24 +33,23 @@ from .persistent import (
 
 
 @gluon.jit
-def _square():
-    return gl.allocate_shared_memory(gl.bfloat16, [CHUNK, CHUNK], MATRIX)
+def _square(K):
+    return gl.allocate_shared_memory(K.dtype, [CHUNK, CHUNK], MATRIX)
 
 
 @gluon.jit
 def _store_pairs(pairs, dp, da, vectors, scale):
     """Stores the writers' dP^T and dA^T, and the readers', which differ by beta's power of two."""
+    DTYPE: gl.constexpr = pairs[0].dtype
     writer = gl.arange(0, CHUNK, WRITERS)
     fraction, power = frexp(vector(vectors, records.BETA, WRITERS))
     decay = gl.exp2(vector(vectors, records.GATE, READERS)[None, :] - vector(vectors, records.GATE, WRITERS)[:, None])
     decay *= (vector(vectors, records.K_NORM, WRITERS) * fraction)[:, None]
     dp = mask_columns(
-        (dp * decay * (vector(vectors, records.Q_NORM, READERS) * scale)[None, :]).to(gl.bfloat16), "ge", writer
+        (dp * decay * (vector(vectors, records.Q_NORM, READERS) * scale)[None, :]).to(DTYPE), "ge", writer
     )
-    da = mask_columns(
-        (da * decay * -vector(vectors, records.K_NORM, READERS)[None, :]).to(gl.bfloat16), "ge", writer + 1
-    )
-    power = power.to(gl.bfloat16)[:, None]
+    da = mask_columns((da * decay * -vector(vectors, records.K_NORM, READERS)[None, :]).to(DTYPE), "ge", writer + 1)
+    power = power.to(DTYPE)[:, None]
     pairs[0].store(dp)
     pairs[1].store(da)
     pairs[2].store(dp * power)
@@ -92,7 +91,7 @@ def gdn_gradients_sm90(
     scanned = Scanned(DO, DV, Errors, States, DStates)
     values, states = (allocate(DO), allocate(DV), allocate(Errors)), (allocate(States), allocate(DStates))
     keys, results = (allocate(Q), allocate(K)), (allocate(DQ), allocate(DK))
-    pairs = _square(), _square(), _square(), _square()
+    pairs = _square(K), _square(K), _square(K), _square(K)
     vectors = gl.allocate_shared_memory(gl.float32, [256], VECTOR)  # a record's four from BETA on
     barriers = Barriers(new_barrier(), new_barrier(), new_barrier())
     fence_and_sync()

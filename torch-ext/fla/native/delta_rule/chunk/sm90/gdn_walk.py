@@ -13,11 +13,12 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from ....device.dependent_launch import wait_for_previous_kernel
 from ....device.hopper import product
-from ....device.operands import as_left_operand, to_16_bits, to_float32
+from ....device.operands import as_left_operand, rounded, to_16_bits, to_float32
 from ..common import records
 from ..common.places import CHUNK, Segment, find_segment
 from ..common.pool import is_long, leg_chunks, leg_row, legs_of, starting_row
 from ..common.states import state_entries
+from ..common.steps import headroom
 from . import feeding
 from .copies import HEAD, matrix
 
@@ -46,15 +47,18 @@ def _transposed(tiles, stage):
 def _walk_forward(s, ring, first, end, REPLAY: gl.constexpr):
     STATE: gl.constexpr = _layout(gl.num_warps(), HEAD)
     BY_TOKEN: gl.constexpr = _layout(gl.num_warps(), CHUNK)
+    DTYPE: gl.constexpr = ring.k.dtype
+    SHRINK: gl.constexpr = headroom(DTYPE, REPLAY)
+    s *= 1 / SHRINK
     for step in tl.range(first, end, disable_licm=True):
-        s_low = as_left_operand(to_16_bits(s), BY_TOKEN)
+        s_low = as_left_operand(rounded(s, DTYPE), BY_TOKEN)
         stage = feeding.wait_for_tiles(ring, step)
         x = product(s_low, _transposed(ring.k, stage), BY_TOKEN, True)
-        v = to_float32(_transposed(ring.v, stage).load(BY_TOKEN))
+        v = to_float32(_transposed(ring.v, stage).load(BY_TOKEN)) * (1 / SHRINK)
         k_scale = feeding.by_token(ring, stage, records.K_SCALE, BY_TOKEN)
         if not REPLAY:
             o = product(s_low, _transposed(ring.q, stage), BY_TOKEN, True)
-        x = as_left_operand(to_16_bits(v - warpgroup_mma_wait(0 if REPLAY else 1, (x,)) * k_scale), BY_TOKEN)
+        x = as_left_operand(rounded(v - warpgroup_mma_wait(0 if REPLAY else 1, (x,)) * k_scale, DTYPE), BY_TOKEN)
         z = product(x, ring.remainders.index(stage), BY_TOKEN, True)
         z = warpgroup_mma(x, ring.inverses.index(stage), z, is_async=True)
         s *= feeding.decay(ring, stage, STATE)
@@ -63,16 +67,17 @@ def _walk_forward(s, ring, first, end, REPLAY: gl.constexpr):
             o = warpgroup_mma(x, ring.mixers.index(stage), o, is_async=True)
         tail = feeding.by_token(ring, stage, records.TAIL_SCALE, BY_TOKEN)
         z = warpgroup_mma_wait(0 if REPLAY else 1, (z,))
-        s = warpgroup_mma(as_left_operand(to_16_bits(z * tail), STATE), matrix(ring.k.index(stage)), s, is_async=True)
+        written = as_left_operand(rounded(z * tail, DTYPE), STATE)
+        s = warpgroup_mma(written, matrix(ring.k.index(stage)), s, is_async=True)
         feeding.claim_results(ring)
         if REPLAY:
             ring.state.store(s_low)
-            ring.result.store(to_16_bits(z))
+            ring.result.store(rounded(z, DTYPE))
         else:
-            matrix(ring.result).permute((1, 0)).store(to_16_bits(warpgroup_mma_wait(1, (o,))))
+            matrix(ring.result).permute((1, 0)).store(rounded(warpgroup_mma_wait(1, (o,)) * SHRINK, DTYPE))
         s = warpgroup_mma_wait(0, (s,))
         feeding.release(ring, True)
-    return s
+    return s * SHRINK
 
 
 @gluon.jit
@@ -85,29 +90,30 @@ def _times_inverse_transposed(x, ring, stage, acc, USE_ACC: gl.constexpr):
 def _walk_backward(ds, ring, chunks, HAS_RESULTS: gl.constexpr):
     STATE: gl.constexpr = _layout(gl.num_warps(), HEAD)
     BY_TOKEN: gl.constexpr = _layout(gl.num_warps(), CHUNK)
+    DTYPE: gl.constexpr = ring.k.dtype
     for step in tl.range(chunks, disable_licm=True):
-        ds_low = as_left_operand(to_16_bits(ds), BY_TOKEN)
+        ds_low = as_left_operand(rounded(ds, DTYPE), BY_TOKEN)
         stage = feeding.wait_for_tiles(ring, step)
         dz = product(ds_low, _transposed(ring.k, stage), BY_TOKEN, True)
         do = _transposed(ring.v, stage).load(BY_TOKEN)
         dv = product(as_left_operand(do, BY_TOKEN), ring.mixers.index(stage).permute((1, 0)), BY_TOKEN, True)
         tail = feeding.by_token(ring, stage, records.TAIL_SCALE, BY_TOKEN)
-        dz = as_left_operand(to_16_bits(warpgroup_mma_wait(1, (dz,)) * tail), BY_TOKEN)
+        dz = as_left_operand(rounded(warpgroup_mma_wait(1, (dz,)) * tail, DTYPE), BY_TOKEN)
         dv = _times_inverse_transposed(dz, ring, stage, dv, True)
         ds *= feeding.decay(ring, stage, STATE)
         read = as_left_operand(
-            to_16_bits(to_float32(do) * feeding.by_token(ring, stage, records.Q_SCALE, BY_TOKEN)), STATE
+            rounded(to_float32(do) * feeding.by_token(ring, stage, records.Q_SCALE, BY_TOKEN), DTYPE), STATE
         )
         ds = warpgroup_mma(read, matrix(ring.q.index(stage)), ds, is_async=True)
         k_scale = feeding.by_token(ring, stage, records.K_SCALE, BY_TOKEN)
         dv = warpgroup_mma_wait(1, (dv,))
         ds = warpgroup_mma(
-            as_left_operand(to_16_bits(dv * k_scale * -1.0), STATE), matrix(ring.k.index(stage)), ds, is_async=True
+            as_left_operand(rounded(dv * k_scale * -1.0, DTYPE), STATE), matrix(ring.k.index(stage)), ds, is_async=True
         )
         feeding.claim_results(ring)
         if HAS_RESULTS:
             ring.state.store(ds_low)
-            matrix(ring.result).permute((1, 0)).store(to_16_bits(dv))
+            matrix(ring.result).permute((1, 0)).store(rounded(dv, DTYPE))
         ds = warpgroup_mma_wait(0, (ds,))
         feeding.release(ring, HAS_RESULTS)
     return ds
@@ -115,6 +121,7 @@ def _walk_backward(ds, ring, chunks, HAS_RESULTS: gl.constexpr):
 
 @gluon.jit
 def _walk_map(m, ring, chunks):
+    """Only in bfloat16, whose range keeps a power of two from changing how a number rounds."""
     STATE: gl.constexpr = _layout(gl.num_warps(), HEAD)
     BY_TOKEN: gl.constexpr = _layout(gl.num_warps(), CHUNK)
     c = gl.zeros([HEAD, HEAD], gl.float32, STATE)

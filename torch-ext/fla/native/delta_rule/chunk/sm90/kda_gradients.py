@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 
 from ....device.hopper import fence_and_sync, product
-from ....device.operands import mask_columns, to_16_bits, to_float32, to_shared, tokens_before, tokens_from
+from ....device.operands import mask_columns, rounded, to_16_bits, to_float32, to_shared, tokens_before, tokens_from
 from ..common import levels, records
 from ..common.places import CHUNK
 from ..common.raw_gradients import store_beta_gradient, through_gate
@@ -49,26 +49,31 @@ def _load_vector(Scales, record, WHICH: gl.constexpr, LAYOUT: gl.constexpr, HEAD
 def _through_levels(sums, dp, da, q, k, gates, beta, operands):
     """`dp` and `da` are transposed, and each level leaves only the pairs within its blocks there.
 
-    With its range, bfloat16 always ends by level 0."""
+    With its range, bfloat16 always ends by level 0. Below that, in float16, a token is its own anchor."""
     dq, dk, dbeta, from_here = sums
     queries, readers, writers = operands
+    HALF: gl.constexpr = q.dtype == gl.float16
+    RANGE: gl.constexpr = levels.NARROW_RANGE if HALF else levels.WIDE_RANGE
+    LOWEST: gl.constexpr = -1 if HALF else 0
     level = gl.cast(levels.LEVELS - 1, gl.int32)
-    while tl.condition(level >= 0, disable_licm=True):
-        row = gl.arange(0, CHUNK, _ROWS)
-        anchor = (row >> level | 1) << level
+    while tl.condition(level >= LOWEST, disable_licm=True):
+        row, shift = gl.arange(0, CHUNK, _ROWS), gl.maximum(level, 0) if HALF else level
+        anchor = (row >> shift | 1) << shift
+        if HALF:
+            anchor = gl.where(level < 0, row + 1, anchor)
         spans = tokens_before(row + 1, gl.float16, _LEFT) - tokens_before(anchor, gl.float16, _LEFT)
         from_anchor = product(spans, gates, WIDE)
-        last = gl.max(gl.abs(from_anchor)) <= levels.WIDE_RANGE
-        reads = (gl.arange(0, CHUNK, TOKENS) >> level) & 1 == 1
-        reading = gl.minimum(from_anchor, gl.where(last | reads, levels.WIDE_RANGE, float("-inf"))[:, None])
-        writing = gl.minimum(-from_anchor, gl.where(last | ~reads, levels.WIDE_RANGE, float("-inf"))[:, None])
-        reading, writing = to_16_bits(gl.exp2(reading)), to_16_bits(gl.exp2(writing))
+        last = gl.max(gl.abs(from_anchor)) <= RANGE
+        reads = (gl.arange(0, CHUNK, TOKENS) >> shift) & 1 == 1
+        reading = gl.minimum(from_anchor, gl.where(last | reads, RANGE, float("-inf"))[:, None])
+        writing = gl.minimum(-from_anchor, gl.where(last | ~reads, RANGE, float("-inf"))[:, None])
+        reading, writing = rounded(gl.exp2(reading), q.dtype), rounded(gl.exp2(writing), q.dtype)
         queries.store(q.load(WIDE) * reading)
         keys = k.load(WIDE)
         readers.store(keys * reading)
-        writers.store(to_16_bits(to_float32(keys * writing) * beta[:, None]))
+        writers.store(rounded(to_float32(keys * writing) * beta[:, None], q.dtype))
         if level < levels.LEVELS - 1:
-            block_end = (gl.arange(0, CHUNK, WRITERS) | (2 << level) - 1) + 1
+            block_end = (gl.arange(0, CHUNK, WRITERS) | (1 << level + 1) - 1) + 1
             dp.store(mask_columns(dp.load(PAIRS), "lt", block_end))
             da.store(mask_columns(da.load(PAIRS), "lt", block_end))
         fence_and_sync()
@@ -86,7 +91,7 @@ def _through_levels(sums, dp, da, q, k, gates, beta, operands):
         dk += through * beta[:, None]
         dbeta += half_sums(through * read(k))
         fence_and_sync()
-        level = gl.where(last, -1, level - 1)
+        level = gl.where(last, LOWEST - 1, level - 1)
     return dq, dk, dbeta, from_here
 
 
@@ -157,8 +162,8 @@ def kda_gradients_sm90(
         start_states(scanned, states, barriers.states, after, following)
         writer = gl.arange(0, CHUNK, WRITERS)
         k_writers = gl.convert_layout(k_norm, WRITERS)[:, None]
-        dp = mask_columns((dp * (k_writers * scale) * q_readers[None, :]).to(gl.bfloat16), "ge", writer)
-        da = mask_columns((da * -k_writers * k_readers[None, :]).to(gl.bfloat16), "ge", writer + 1)
+        dp = mask_columns((dp * (k_writers * scale) * q_readers[None, :]).to(K.dtype), "ge", writer)
+        da = mask_columns((da * -k_writers * k_readers[None, :]).to(K.dtype), "ge", writer + 1)
         dp, da = to_shared(dp), to_shared(da)
 
         mbarrier.wait(barriers.inputs, phase)

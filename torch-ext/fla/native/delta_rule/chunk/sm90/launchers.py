@@ -54,6 +54,8 @@ def _operands(job: Job, values: Tensor, reads_queries: bool, tiling: Tiling) -> 
 
 
 def _summarise_gdn(job: Job, summary: Summary) -> None:
+    if job.plan.dtype == torch.float16 and summary.d_o is None:
+        return portable.summarise(job, summary)
     tiling, options = _walk_tiling(True, summary.d_o is not None)
     operands = _operands(job, job.x.v if summary.d_o is None else summary.d_o, summary.d_o is not None, tiling)
     launch_summary(summarise_sm90, job, summary, tiling, operands, **options)

@@ -96,5 +96,5 @@ def through_norms(keys, gradients, norms, targets, ACT: gl.constexpr):
         along_q, along_k = row_sums(read(q) * dq, read(k) * dk)
         dq -= read(q) * (along_q * norms[0] * norms[0])[:, None]
         dk -= read(k) * (along_k * norms[1] * norms[1])[:, None]
-    matrix(targets[0]).store(dq.to(gl.bfloat16))
-    matrix(targets[1]).store(dk.to(gl.bfloat16))
+    matrix(targets[0]).store(dq.to(targets[0].dtype))
+    matrix(targets[1]).store(dk.to(targets[1].dtype))

@@ -68,7 +68,7 @@ def gdn_fused_sm90(
     KEY_STAGES: gl.constexpr = 3 if O is None else 4
     keys = Keys(allocate(Q, KEY_STAGES), allocate(K, KEY_STAGES), new_barriers(KEY_STAGES))
     values = Values(allocate(V, _VALUE_STAGES), new_barriers(_VALUE_STAGES))
-    factors, triangles = new_factors(KEY_STAGES), Triangles(new_triangle(), new_triangle(), new_triangle())
+    factors, triangles = new_factors(KEY_STAGES), Triangles(new_triangle(K), new_triangle(K), new_triangle(K))
     result = allocate(Errors if O is None else O)
     results = Results(result, allocate(States) if O is None else result)
     fence_and_sync()

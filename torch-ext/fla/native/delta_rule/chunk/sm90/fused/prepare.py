@@ -14,6 +14,7 @@ from .....device.operands import (
     in_every_warp,
     mask_columns,
     quarters,
+    rounded,
     to_16_bits,
     to_float32,
     to_shared,
@@ -26,10 +27,10 @@ from .shared import DESCRIBED, FREE, TWO_GROUPS, WRITTEN, stage_of, wait_for_key
 
 
 @gluon.jit
-def _terms(x):
-    """`x` in bfloat16, and what the rounding took from it."""
-    high = to_16_bits(x)
-    return high, to_16_bits(x - to_float32(high))
+def _terms(x, DTYPE: gl.constexpr = gl.bfloat16):
+    """`x` in 16 bits, and what the rounding took from it."""
+    high = rounded(x, DTYPE)
+    return high, rounded(x - to_float32(high), DTYPE)
 
 
 @gluon.jit
@@ -88,10 +89,10 @@ def _quickly(q, k, factors, chunk, triangles, scale):
 
     named_barrier("sync", FREE)
     decay = _decay(factors, chunk)
-    high, low = _terms(inverse * decay)
+    high, low = _terms(inverse * decay, k.dtype)
     triangles.inverse.store(high)
     triangles.remainder.store(low)
-    triangles.mixer.store(to_16_bits(mixer * decay * (scale / BETA_GAIN)))
+    triangles.mixer.store(rounded(mixer * decay * (scale / BETA_GAIN), k.dtype))
 
 
 @gluon.jit
@@ -142,11 +143,12 @@ def _exactly(keys, factors, chunk, triangles, scale, irregular):
         inverse = _add_product(
             inverse, _terms(quarters(inverse)[n]), (steps[0].slice(16 * n, 16), steps[1].slice(16 * n, 16))
         )
-    first, inverse = 0 * writer + CHUNK - irregular, _terms(inverse)
-    _replace_from(first, triangles.inverse, inverse[0])
-    _replace_from(first, triangles.remainder, inverse[1])
+    first, stored = 0 * writer + CHUNK - irregular, _terms(inverse, k.dtype)
+    _replace_from(first, triangles.inverse, stored[0])
+    _replace_from(first, triangles.remainder, stored[1])
+    inverse = _terms(inverse)
     p = _share(_from_column(_terms(_decayed_gram(k, q, factors, chunk)), writer))
-    _replace_from(first, triangles.mixer, to_16_bits(_add_product(zeros, inverse, p) * scale))
+    _replace_from(first, triangles.mixer, rounded(_add_product(zeros, inverse, p) * scale, k.dtype))
 
 
 @gluon.jit

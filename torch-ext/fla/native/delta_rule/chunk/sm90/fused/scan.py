@@ -6,9 +6,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from .....device.hopper import fence_and_sync, named_barrier, product
-from .....device.operands import as_left_operand, to_16_bits, to_float32
+from .....device.operands import as_left_operand, rounded, to_float32
 from ...common.pool import leg_chunks, leg_row
 from ...common.states import state_entries
+from ...common.steps import headroom
 from ...gluon.square import store_triangle, whole_rows
 from ..copies import HEAD, matrix
 from .shared import DONE, FILLED, FREE, READY, WRITTEN, stage_of, wait_for_keys, wait_for_tiles
@@ -33,15 +34,20 @@ def _walk(s, first, end, work, keys, values, factors, triangles, results, first_
     """Through the chunks first:end."""
     Mixers, Inverses = work
     REPLAY: gl.constexpr = Mixers is not None
+    DTYPE: gl.constexpr = keys.k.dtype
+    SHRINK: gl.constexpr = headroom(DTYPE, REPLAY)
+    s *= 1 / SHRINK
     for chunk in tl.range(first, end, disable_licm=True):
-        s_low = as_left_operand(to_16_bits(s), _BY_TOKEN)
+        s_low = as_left_operand(rounded(s, DTYPE), _BY_TOKEN)
         q, k = wait_for_keys(keys, chunk)
         x = product(s_low, k.permute((1, 0)), _BY_TOKEN, True)
         s *= stage_of(factors.decay, chunk).slice(0, 1).load(gl.SliceLayout(0, _STATE))[None, :]
         x = warpgroup_mma_wait(0, (x,))
         wait_for_tiles(values, chunk)
         v = matrix(stage_of(values.v, chunk)).permute((1, 0)).load(_BY_TOKEN)
-        x = as_left_operand(to_16_bits(to_float32(v) - x * _as_row(factors.k_scale, chunk)), _BY_TOKEN)
+        x = as_left_operand(
+            rounded(to_float32(v) * (1 / SHRINK) - x * _as_row(factors.k_scale, chunk), DTYPE), _BY_TOKEN
+        )
         if not REPLAY:
             wait_for_tiles(keys, chunk)  # A wait keeps ptxas from starting on o while x fills the registers.
             o = product(s_low, q.permute((1, 0)), _BY_TOKEN)
@@ -51,9 +57,9 @@ def _walk(s, first, end, work, keys, values, factors, triangles, results, first_
         if not REPLAY:
             o = warpgroup_mma(x, triangles.mixer, o * _as_row(factors.q_scale, chunk), is_async=True)
         z = warpgroup_mma_wait(0 if REPLAY else 1, (z,))
-        written = as_left_operand(to_16_bits(z * _as_row(factors.tail_scale, chunk)), _STATE)
+        written = as_left_operand(rounded(z * _as_row(factors.tail_scale, chunk), DTYPE), _STATE)
         if REPLAY:
-            z = to_16_bits(z)
+            z = rounded(z, DTYPE)
         s = warpgroup_mma(written, k, s, is_async=True)
         if REPLAY:
             record = first_record + chunk * HEADS.HV
@@ -68,11 +74,11 @@ def _walk(s, first, end, work, keys, values, factors, triangles, results, first_
             results.state.store(s_low)
             results.result.store(z)
         else:
-            matrix(results.result).permute((1, 0)).store(to_16_bits(o))
+            matrix(results.result).permute((1, 0)).store(rounded(o * SHRINK, DTYPE))
         s = warpgroup_mma_wait(0, (s,))
         fence_and_sync()
         named_barrier("arrive", DONE)
-    return s
+    return s * SHRINK
 
 
 @gluon.jit

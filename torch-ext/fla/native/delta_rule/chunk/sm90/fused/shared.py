@@ -73,8 +73,8 @@ def new_factors(STAGES: gl.constexpr):
 
 
 @gluon.jit
-def new_triangle():
-    return gl.allocate_shared_memory(gl.bfloat16, [CHUNK, CHUNK], MATRIX)
+def new_triangle(K):
+    return gl.allocate_shared_memory(K.dtype, [CHUNK, CHUNK], MATRIX)
 
 
 @gluon.jit
