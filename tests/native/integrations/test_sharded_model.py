@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -20,6 +21,7 @@ if __name__ in ("__main__", "__mp_main__"):
 
 import fla_bundle as fla
 from fla_bundle.native.attention import attend_across_ranks
+from fla_bundle.native.step import api as steps
 from support.layer_ops import DEVICE, relative_error
 from support.models import BOUND, CACHE, IS_OLD_STACK, PACKABLE, build, build_vision_language, switched, tokens
 from torch.distributed.device_mesh import init_device_mesh
@@ -83,6 +85,21 @@ def model_errors(name, layout, is_fully_sharded=False):
     return errors
 
 
+def tensor_parallel_errors(folder):
+    """Each step's logits, under the plan that transformers has for the model."""
+    model, ids = build("qwen3_5", num_key_value_heads=2), tokens(1, 9)
+    settings = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    model.save_pretrained(folder)
+    dist.barrier()
+    sharded = type(model).from_pretrained(folder, distributed_config={"tp_size": 2})
+    weight = sharded.model.layers[0].linear_attn.in_proj_qkv.weight
+    assert 2 * weight.to_local().numel() == weight.numel()
+    with switched(sharded), mock.patch.object(steps, "gated_delta_net_step", wraps=steps.gated_delta_net_step) as step:
+        found = sharded.generate(ids, **settings).logits
+    assert step.call_count == 3
+    return dict(enumerate(map(relative_error, found, model.generate(ids, **settings).logits)))
+
+
 def attention_errors(heads, key_heads, window):
     torch.manual_seed(0)
     context, sizes = context_for("zigzag"), ((heads, 8), (key_heads, 8), (key_heads, 12))
@@ -140,6 +157,8 @@ def run_rank(rank, ranks, folder):
     results = {"errors": errors}
     if DEVICE == "cpu":  # FSDP needs collectives that gloo has only there.
         errors |= {f"{name}, FSDP": model_errors(name, "zigzag", is_fully_sharded=True) for name in MODELS[4]}
+    if ranks == 2 and DEVICE == "cpu" and not IS_OLD_STACK:
+        errors["tensor parallel"] = tensor_parallel_errors(f"{folder}/model")
     if ranks == 2:
         model = build("qwen3_5")
         with switched(model):

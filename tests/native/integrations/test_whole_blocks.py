@@ -90,6 +90,31 @@ def test_lora_on_every_projection_is_applied(name, calls):
     assert calls[ops_of(name)[1]] == 3
 
 
+class Int8Linear(torch.nn.Module):
+    """Like a quantisation library's, it has no weight that could be multiplied as it is."""
+
+    def __init__(self, linear):
+        super().__init__()
+        self.register_buffer("step", linear.weight.abs().amax(1, keepdim=True) / 127)
+        self.register_buffer("codes", (linear.weight / self.step).round().to(torch.int8))
+
+    def forward(self, x):
+        return x @ (self.codes * self.step).T
+
+
+@two_kinds
+def test_quantised_projections_are_called(name, calls):
+    model = build(name)
+    block = linear_block(model)
+    for key, part in list(block.named_modules()):
+        if isinstance(part, torch.nn.Linear):
+            block.set_submodule(key, Int8Linear(part))
+    expected = conversation(block, model.config)[0]
+    with switched(block):
+        assert relative_error(conversation(block, model.config)[0], expected) < BOUND
+    assert calls[ops_of(name)[1]] == 3
+
+
 @pytest.mark.parametrize(("name", "part"), [("qwen3_5", "norm"), ("kimi_linear", "forget_gate")])
 def test_a_hook_on_a_part_that_we_would_skip_still_runs(name, part, calls):
     model = build(name)
