@@ -52,6 +52,7 @@ class Compiled:
     spilled: int  # bytes for each thread
     assembly: str  # PTX or AMDGCN
     tensor_memory: int  # columns, of Blackwell's 512
+    is_serialised: bool  # Whether Hopper's asynchronous products each wait for the one before.
 
 
 def meta(*shape, dtype=torch.bfloat16):
@@ -90,9 +91,16 @@ def swizzles(ptx):
     return {constant >> 62 for constant in constants}
 
 
+def is_serialised(sass):
+    """Short of registers, ptxas ends a group with every product. Otherwise only the last of a run has that flag."""
+    products = re.findall(r"HGMMA.*?;", sass)
+    return bool(products) and all("gsb0" in product for product in products)
+
+
 def _summary(kernel):
     import triton
 
+    sass = ""
     if "amdgcn" in kernel.asm:
         assembly = usage = kernel.asm["amdgcn"]
         patterns = r"\.vgpr_count:\s+(\d+)", r"\.private_segment_fixed_size:\s+(\d+)"
@@ -107,7 +115,7 @@ def _summary(kernel):
                 assert not unset_registers(sass), f"{kernel.name} is miscompiled"
     registers, spilled = (int(re.search(pattern, usage)[1]) for pattern in patterns)
     columns = getattr(kernel.metadata, "tmem_size", None) or 0
-    return Compiled(kernel.name, kernel.metadata.shared, registers, spilled, assembly, columns)
+    return Compiled(kernel.name, kernel.metadata.shared, registers, spilled, assembly, columns, is_serialised(sass))
 
 
 @contextlib.contextmanager

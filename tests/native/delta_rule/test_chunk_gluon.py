@@ -107,7 +107,7 @@ def test_hoppers_compile_and_fit(kda, triton):
     assert {kernel.name for kernel in kernels} == set(own)
     for kernel in kernels:
         assert kernel.shared <= HOPPER.shared_bytes
-        assert "wgmma.mma_async" in kernel.assembly
+        assert "wgmma.mma_async" in kernel.assembly and not kernel.is_serialised, kernel.name
 
 
 @pytest.mark.targets

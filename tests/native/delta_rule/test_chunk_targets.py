@@ -4,7 +4,16 @@ import pytest
 import torch
 from support.cards import route_of
 from support.delta_rule import CHUNK, UPDATE
-from support.targets import NEWEST_TRITON, TARGETS, compile_elsewhere, hardware_of, meta, swizzles, unset_registers
+from support.targets import (
+    NEWEST_TRITON,
+    TARGETS,
+    compile_elsewhere,
+    hardware_of,
+    is_serialised,
+    meta,
+    swizzles,
+    unset_registers,
+)
 
 pytestmark = pytest.mark.targets
 
@@ -136,3 +145,8 @@ def test_a_register_that_was_never_written_is_noticed():
     used += "/*0040*/ UIADD3.X UR5, UR9, URZ, URZ, UP0, !UPT ;\n"
     assert unset_registers(used) == {9, 31}
     assert unset_registers(written + used) == set()
+
+
+def test_serialised_products_are_noticed():
+    last = "/*0020*/ HGMMA.64x64x16.F32.BF16 R88, R44, gdesc[UR12], R88, gsb0 ;\n"
+    assert is_serialised(last * 2) and not is_serialised(last.replace(", gsb0", "") + last) and not is_serialised("")

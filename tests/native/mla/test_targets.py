@@ -51,7 +51,7 @@ def test_sm90_uses_wgmma(triton):
     wide, wide_fp8, fp8, *narrow = kernels = compile_elsewhere("sm90", launches, requests, triton=triton, only="attend")
     assert [kernel.name for kernel in kernels] == ["attend_sm90_wide"] * 2 + ["attend_sm90"] * (len(requests) - 2)
     for kernel in kernels:
-        assert "wgmma" in kernel.assembly and "cp.async" in kernel.assembly
+        assert "wgmma" in kernel.assembly and "cp.async" in kernel.assembly and not kernel.is_serialised
         assert kernel.shared <= TARGETS["sm90"][1] * 1024
     assert 2 * (fp8.shared + 1024) <= 228 * 1024, "two FP8 programs must fit on an SM"
     assert max(wide.spilled, fp8.spilled) <= 128 and not any(kernel.spilled for kernel in narrow)

@@ -129,10 +129,10 @@ def _walk_map(m, ring, chunks):
         m_low = as_left_operand(to_16_bits(m), BY_TOKEN)
         stage = feeding.wait_for_tiles(ring, step)
         u = product(m_low, _transposed(ring.k, stage), BY_TOKEN, True)
-        m *= feeding.decay(ring, stage, STATE)
         u = warpgroup_mma_wait(0, (u,))
         written = as_left_operand(to_16_bits(u * feeding.by_token(ring, stage, records.TAIL_SCALE, BY_TOKEN)), BY_TOKEN)
         u = _times_inverse_transposed(written, ring, stage, u, False)
+        m *= feeding.decay(ring, stage, STATE)  # Before the first wait, this makes ptxas serialise the products.
         k, k_scale = matrix(ring.k.index(stage)), feeding.by_token(ring, stage, records.K_SCALE, BY_TOKEN)
         u = warpgroup_mma_wait(0, (u,))
         m = warpgroup_mma(as_left_operand(to_16_bits(u * k_scale * -1.0), STATE), k, m, is_async=True)

@@ -52,11 +52,11 @@ def _walk(s, first, end, work, keys, values, factors, triangles, results, first_
             wait_for_tiles(keys, chunk)  # A wait keeps ptxas from starting on o while x fills the registers.
             o = product(s_low, q.permute((1, 0)), _BY_TOKEN)
         named_barrier("sync", WRITTEN)
+        # These two wait, as ptxas 13 copies x for each unfinished product, and there is no room for three copies.
+        z = warpgroup_mma(x, triangles.inverse, product(x, triangles.remainder, _BY_TOKEN))
         # From here on, each product runs while the threads work on the result of the one before it.
-        z = warpgroup_mma(x, triangles.inverse, product(x, triangles.remainder, _BY_TOKEN, True), is_async=True)
         if not REPLAY:
             o = warpgroup_mma(x, triangles.mixer, o * _as_row(factors.q_scale, chunk), is_async=True)
-        z = warpgroup_mma_wait(0 if REPLAY else 1, (z,))
         written = as_left_operand(rounded(z * _as_row(factors.tail_scale, chunk), DTYPE), _STATE)
         if REPLAY:
             z = rounded(z, DTYPE)
