@@ -11,6 +11,11 @@ from support.real_data import correlated, cycled, filled, scaled, with_typical_c
 
 every_set = pytest.mark.parametrize(("kind", "name"), EVERY_SET)
 _ON_THE_CPU = [(kind, name) for kind, name in SETS if name in ("portable", "split", "gluon")]
+_SUMMARISING = {
+    "split",
+    "mma.sync split",
+    *(name for _, name in SETS if GPU and ("split" in name or "parallel" in name)),
+}
 float16_sets = every_set if GPU else pytest.mark.parametrize(("kind", "name"), [on_set(s[1], *s) for s in _ON_THE_CPU])
 
 
@@ -79,6 +84,15 @@ def test_the_gates_gradient_with_correlated_keys(kind, name, cosine, bound):
 @worst_first("factor", [1e-7, 1e-6, 1e-5])
 def test_a_tiny_beta(kind, name, factor):
     compare(kind, name, scaled(inputs(kind, name, 512), beta=factor), 8e-3, gradients=True)
+
+
+@pytest.mark.parametrize("name", [on_set(name, name) for kind, name in SETS if kind == "gdn" and name in _SUMMARISING])
+@worst_first("factor", [1e-6, 1e-5])
+def test_a_tiny_beta_in_float16_keeps_its_digits_in_a_summary(name, factor):
+    x = scaled(inputs("gdn", name, 512, torch.float16), beta=factor)
+    with kernel_set("gdn", name) as op:
+        actual = results(op, x, gradients=True, sources=["o"])
+    assert_close({"d_g": actual["d_g"]}, {"d_g": results(exact, x, gradients=True, sources=["o"])["d_g"]}, 8e-3)
 
 
 @float16_sets

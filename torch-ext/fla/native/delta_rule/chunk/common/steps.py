@@ -152,3 +152,10 @@ def headroom(dtype, is_replay):
     """What a forward scan divides its state and values by. An error times beta can be four times the largest value, so
     float16 holds a quarter of everything. The backward has scaled its values to fit."""
     return 4.0 if dtype == tl.float16 and not is_replay else 1.0
+
+
+@triton.constexpr_function
+def map_gain(dtype):
+    """A segment's map is found from this multiple of I. What a token with a tiny beta writes then keeps its digits in
+    float16, and a map may still grow 30 times within a segment."""
+    return 1024.0 if dtype == tl.float16 else 1.0

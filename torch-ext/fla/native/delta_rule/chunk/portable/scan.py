@@ -7,7 +7,7 @@ from ....device.dependent_launch import wait_for_previous_kernel
 from ..common.places import CHUNK, Segment, find_segment, part_of
 from ..common.pool import is_long, leg_chunks, leg_row, legs_of, starting_row
 from ..common.states import state_tile, summary_entries
-from ..common.steps import halves
+from ..common.steps import halves, map_gain
 from .walk import walk_backward, walk_forward, walk_map
 
 
@@ -134,7 +134,9 @@ def summarise(
         tl.store(summary_entries(Offsets, index, o_value[:, None], o_key, HEADS.padded_value_size, HEADS), d)
     else:
         o_row = block // ACROSS * BV + tl.arange(0, BV)[:, None]
-        m, c = walk_map((o_row == o_key).to(tl.float32), segment, K, V, Inverses, Scales, Tiles, HEADS, STAGES)
+        GAIN: tl.constexpr = map_gain(Mixers.dtype.element_ty)
+        m, c = walk_map(tl.where(o_row == o_key, GAIN, 0.0), segment, K, V, Inverses, Scales, Tiles, HEADS, STAGES)
+        m, c = m * (1 / GAIN), c * (1 / GAIN)
         tl.store(summary_entries(Offsets, index, o_value[None, :], o_row, HEADS.padded_value_size, HEADS), c)
         if block % ACROSS == 0:
             p_map = Maps + tl.cast(index, tl.int64) * (2 * BK * BK) + (o_row * BK + o_key)

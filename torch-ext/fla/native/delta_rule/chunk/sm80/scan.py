@@ -8,7 +8,7 @@ from ....device.mma_sync import accumulator
 from ..common.places import CHUNK, Segment, adjacent, find_segment, part_of
 from ..common.pool import is_long, leg_chunks, leg_row, legs_of, starting_row
 from ..common.states import state_entries, summary_entries
-from ..common.steps import halves
+from ..common.steps import halves, map_gain
 from .ring import Sources
 from .walk import walk_backward, walk_forward, walk_map
 
@@ -147,12 +147,14 @@ def summarise_sm80(
         )
     else:
         o_row += block // ACROSS * BV
+        GAIN: gl.constexpr = map_gain(Mixers.dtype.element_ty)
         m, c = walk_map(
-            (o_row == o_key).to(gl.float32),
+            (o_row == o_key).to(gl.float32) * GAIN,
             segment,
             Sources(Q, K, V, Mixers, Inverses, Scales, Tiles, True, False),
             HEADS,
         )
+        m, c = m * (1 / GAIN), c * (1 / GAIN)
         o_value = segment.row + _rows_and_columns(BV, BV)[1]
         gl.store(summary_entries(Offsets, index, o_value, o_row, HEADS.padded_value_size, HEADS), c)
         if block % ACROSS == 0:
