@@ -39,13 +39,14 @@ class _OtherRanks:
 
     def __call__(self, received: Tensor, sent: Tensor, from_each: list[int], to_each: list[int], group: Any) -> None:
         me, exchange, self.calls = self.ranks // 2, self.calls % 4, self.calls + 1
+        own = sent.narrow(0, sum(to_each[:me]), to_each[me])
         if exchange % 2 == 0:
             if len(self.replies) < 2:
                 self.replies.append(self._reply(sent))
-            received.view(self.ranks, to_each[me], *sent.shape[1:]).copy_(sent.split(to_each)[me])
+            received.view(self.ranks, to_each[me], *sent.shape[1:]).copy_(own)
         else:
             received.copy_(self.replies[exchange // 2])
-            received.split(from_each)[me].copy_(sent.split(to_each)[me])
+            received.narrow(0, sum(from_each[:me]), from_each[me]).copy_(own)
 
 
 def _trial(request: Request, shape: Shape, ranks: int) -> Trial:

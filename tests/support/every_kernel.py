@@ -137,7 +137,7 @@ SCENARIOS = {
         "sm80", f"{_FLOAT16} {_MMA_SYNC_GDN}", "gdn", 300, heads=(12, 24), dtype=torch.float16
     ),
     "mma.sync kda": _training("sm80", f"{_MMA_SYNC_KDA} summarise_sm80 chain", "kda", LONG, **FUSED),
-    "context parallel": Scenario(dividing, "triton", f"{_WARP} {_KDA} summarise chain chain_slots"),
+    "context parallel": Scenario(dividing, "triton", f"{_WARP} {_KDA} summarise chain halve_maps chain_slots"),
     "decoding": Scenario(decoding, "triton", "decode_kernel"),
     "hopper serving": Scenario(serving, "auto", f"{_SERVING} scan_sm90 scan", "sm90"),
     "mma.sync serving": Scenario(serving, "auto", f"{_SERVING} scan_sm80", "sm80"),

@@ -14,6 +14,7 @@ from ...runtime.hardware import Hardware
 from ...runtime.launch import launch
 from ..call import DeltaCall
 from . import float16, pipeline, split
+from .arguments import blocks_for
 from .common import chain
 from .common.states import Scanned
 from .kernel_set import Job, KernelSet, Scan, Summary
@@ -114,22 +115,38 @@ def finish_backward(
 def chain_slots(card: Hardware, constants: Tensor, maps: Tensor, states: Tensor, reverse: bool) -> None:
     """For `exchange.chain`."""
     ranks, heads, parts, K, V = states.shape
+    count, keys = ranks * heads * parts, padded_keys(K)
+    halves = maps.new_empty((count * 2 * keys, keys), dtype=split.map_dtype(card))
+    passes, warps = maps.new_empty(count, dtype=torch.int32), 8 if K > 64 else 4
+    launch(
+        chain.halve_maps,
+        maps.device,
+        (count,),
+        maps,
+        halves,
+        passes,
+        K=K,
+        BK=keys,
+        MAPS_STRIDE=maps.stride(3),
+        num_warps=warps,
+    )
     launch(
         chain.chain_slots,
         states.device,
         (heads * cdiv(V, chain.CHAIN_ROWS.value),),
         constants,
-        maps,
+        blocks_for(card, halves, keys),
+        passes,
         states,
         ranks,
         heads,
         PARTS=parts,
         K=K,
         V=V,
-        BK=padded_keys(K),
+        BK=keys,
         CONSTANTS_STRIDE=constants.stride(3),
-        MAPS_STRIDE=maps.stride(3),
+        STAGES=split.chain_stages(card),
         REVERSE=reverse,
-        num_warps=8 if K > 64 else 4,
-        num_stages=3 if card.shared_bytes >= 200 * 1024 else 1,
+        num_warps=warps,
+        num_stages=1,
     )

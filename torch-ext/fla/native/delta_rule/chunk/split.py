@@ -7,15 +7,23 @@ compile. A replay leaves those launches out.
 import torch
 from torch import Tensor
 
+from ...runtime.hardware import Hardware
 from ...runtime.launch import dependent_launch, launch
 from .arguments import blocks_for
 from .common.chain import CHAIN_ROWS, chain
 from .kernel_set import Job, KernelSet, Summary
 
 
+def map_dtype(card: Hardware) -> torch.dtype:
+    return torch.float32 if card.kind == "interpreter" else torch.bfloat16
+
+
+def chain_stages(card: Hardware) -> int:
+    return 3 if card.shared_bytes >= 200 * 1024 else 1
+
+
 def new_maps(job: Job, count: int) -> Tensor:
-    heads = job.plan.heads
-    dtype = torch.float32 if job.plan.hardware.kind == "interpreter" else torch.bfloat16
+    heads, dtype = job.plan.heads, map_dtype(job.plan.hardware)
     rows = (count or 1) * (heads.HV * 2 * heads.padded_key_size)  # TMA takes no empty tensor.
     return job.x.q.new_empty((rows, heads.padded_key_size), dtype=dtype)
 
@@ -53,7 +61,7 @@ def _chain(
         plan.span,
         int(start is not None),
         HEADS=heads,
-        STAGES=3 if plan.hardware.shared_bytes >= 200 * 1024 else 1,
+        STAGES=chain_stages(plan.hardware),
         V_FIRST=job.v_first,
         REVERSE=summary.d_o is not None,
         num_warps=8 if heads.padded_key_size > 64 else 4,

@@ -88,10 +88,25 @@ def chain(
         tl.store(_rows(Totals, own, row, HEIGHT, HEADS), s)
 
 
+@triton.jit
+def halve_maps(Maps, Halves, Passes, K: tl.constexpr, BK: tl.constexpr, MAPS_STRIDE: tl.constexpr):
+    """Grid: one program for each of the float32 Maps. It does all that `chain_slots` would otherwise do in turn.
+
+    Passes gets 0 for an M of zeros, which cuts the chain."""
+    index, o_key = tl.program_id(0), tl.arange(0, BK)
+    p_map = Maps + (index.to(tl.int64) * K + o_key[:, None]) * MAPS_STRIDE + o_key[None, :]
+    m = tl.load(p_map, (o_key[:, None] < K) & (o_key[None, :] < K), 0.0)
+    high, low = halves(m, Halves.dtype.element_ty)
+    records.store_block(Halves, 2 * index * BK, high)
+    records.store_block(Halves, (2 * index + 1) * BK, low)
+    tl.store(Passes + index, tl.max((m != 0).to(tl.int32)))
+
+
 @triton.jit(do_not_specialize=["ranks", "heads"])
 def chain_slots(
     Constants,
-    Maps,
+    Halves,
+    Passes,
     States,
     ranks,
     heads,
@@ -100,26 +115,28 @@ def chain_slots(
     V: tl.constexpr,
     BK: tl.constexpr,
     CONSTANTS_STRIDE: tl.constexpr,
-    MAPS_STRIDE: tl.constexpr,
+    STAGES: tl.constexpr,
     REVERSE: tl.constexpr,
 ):
     """Grid: one program for each head and CHAIN_ROWS values. The same chain between the slots of a divided batch.
 
-    The tensors are those of `ranks/exchange.py`, in float32. The two strides are between their rows.
+    Constants and States are those of `ranks/exchange.py`, in float32, and the stride is between rows.
     """
     BLOCKS: tl.constexpr = (V + CHAIN_ROWS - 1) // CHAIN_ROWS
     head, o_key = tl.program_id(0) // BLOCKS, tl.arange(0, BK)
     o_value = tl.program_id(0) % BLOCKS * CHAIN_ROWS + tl.arange(0, CHAIN_ROWS)[:, None]
-    m_state, m_map = (o_value < V) & (o_key[None, :] < K), (o_key[:, None] < K) & (o_key[None, :] < K)
+    m_state = (o_value < V) & (o_key[None, :] < K)
     s = tl.zeros((CHAIN_ROWS, BK), tl.float32)
-    for step in range(ranks * PARTS):
+    for step in tl.range(ranks * PARTS, num_stages=STAGES):
         slot = ranks * PARTS - 1 - step if REVERSE else step
-        rank = tl.where(slot < ranks, slot, 2 * ranks - 1 - slot)
-        o_row = ((rank * heads + head) * PARTS + slot // ranks).to(tl.int64) * K + o_key
-        tl.store(States + o_row[None, :] * V + o_value, s, m_state)
+        index = (tl.where(slot < ranks, slot, 2 * ranks - 1 - slot) * heads + head) * PARTS + slot // ranks
+        o_row = index.to(tl.int64) * K + o_key
+        passes = tl.load(Passes + index) != 0
         constant = tl.load(Constants + o_row[None, :] * CONSTANTS_STRIDE + o_value, m_state, 0.0)
-        m = tl.load(Maps + o_row[:, None] * MAPS_STRIDE + o_key[None, :], m_map, 0.0)
+        m_high = records.load_block(Halves, 2 * index * BK, 0, BK, BK, BK)
+        m_low = records.load_block(Halves, (2 * index + 1) * BK, 0, BK, BK, BK)
         if not REVERSE:
-            m = m.T
-        passes = tl.max((m != 0).to(tl.int32), 0) != 0
-        s = constant + tl.where(passes[None, :], dot(s, m), 0.0)
+            m_high, m_low = m_high.T, m_low.T
+        tl.store(States + o_row[None, :] * V + o_value, s, m_state)
+        high, low = halves(-s, m_high.dtype)
+        s = tl.where(passes, constant - dot(high, m_high) - dot(high, m_low) - dot(low, m_high), constant)
