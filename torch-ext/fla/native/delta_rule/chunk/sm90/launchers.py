@@ -97,7 +97,7 @@ def _prepare_and_scan_gdn(job: Job, scan: Scan) -> None:
         ACT=plan.activations,
         V_FIRST=job.v_first,
         num_warps=8,
-        maxnreg=128,
+        maxnreg=168,
         launch_pdl=True,
     )
 

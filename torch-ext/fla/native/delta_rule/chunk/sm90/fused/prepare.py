@@ -23,7 +23,7 @@ from ...common.places import CHUNK
 from ...common.steps import BETA_GAIN
 from ...gluon import square
 from ...gluon.square import COLUMNS, ROWS, SQUARE
-from .shared import DESCRIBED, FREE, TWO_GROUPS, WRITTEN, stage_of, wait_for_keys
+from .shared import FREE, WRITTEN, stage_of, wait_for_keys
 
 
 @gluon.jit
@@ -70,6 +70,7 @@ def _decay(factors, chunk):
 
 @gluon.jit
 def _quickly(q, k, factors, chunk, triangles, scale):
+    DTYPE: gl.constexpr = k.dtype
     kk, kq = product(k, k.permute((1, 0)), SQUARE, True), product(k, q.permute((1, 0)), SQUARE, True)
     writer, k_norms = gl.arange(0, CHUNK, ROWS), stage_of(factors.k_norm, chunk)
     writing = (k_norms.load(ROWS) * stage_of(factors.beta, chunk).load(ROWS))[:, None]
@@ -85,14 +86,14 @@ def _quickly(q, k, factors, chunk, triangles, scale):
     steps = to_shared(to_16_bits(warpgroup_mma_wait(0, (steps,)), HALF=True))
     fence_and_sync()
     inverse = square.substitute(inverse, steps)
-    mixer = product(as_left_operand(to_16_bits(inverse, HALF=True), SQUARE), p, SQUARE)
+    mixer = product(as_left_operand(to_16_bits(inverse, HALF=True), SQUARE), p, SQUARE, True)
+    decay = _decay(factors, chunk)
+    high, low = _terms(inverse * decay, DTYPE)
 
     named_barrier("sync", FREE)
-    decay = _decay(factors, chunk)
-    high, low = _terms(inverse * decay, k.dtype)
     triangles.inverse.store(high)
     triangles.remainder.store(low)
-    triangles.mixer.store(rounded(mixer * decay * (scale / BETA_GAIN), k.dtype))
+    triangles.mixer.store(rounded(warpgroup_mma_wait(0, (mixer,)) * decay * (scale / BETA_GAIN), DTYPE))
 
 
 @gluon.jit
@@ -153,8 +154,8 @@ def _exactly(keys, factors, chunk, triangles, scale, irregular):
 
 @gluon.jit
 def prepare(keys, factors, triangles, chunks, scale, ACT: gl.constexpr):
+    named_barrier("sync", WRITTEN)
     for chunk in tl.range(chunks, disable_licm=True):
-        named_barrier("sync", DESCRIBED, TWO_GROUPS)
         q, k = wait_for_keys(keys, chunk)
         _quickly(q, k, factors, chunk, triangles, scale)
         if not ACT.l2norm:
@@ -162,5 +163,5 @@ def prepare(keys, factors, triangles, chunks, scale, ACT: gl.constexpr):
             if irregular > 0:
                 _exactly(keys, factors, chunk, triangles, scale, irregular)
         fence_and_sync()
-        named_barrier("arrive", WRITTEN)
+        named_barrier("sync", WRITTEN)
     named_barrier("sync", FREE)

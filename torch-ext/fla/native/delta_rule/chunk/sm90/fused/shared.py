@@ -2,14 +2,10 @@
 
 | barrier | arrives | waits | means |
 | --- | --- | --- | --- |
-| a stage's mbarrier in `Keys` | TMA | all three | q and k of that chunk have come |
+| a stage's mbarrier in `Keys` | TMA | both | q and k of that chunk have come |
 | a stage's mbarrier in `Values` | TMA | the scan | v has come |
-| DESCRIBED | | the feeder and the preparation | the next chunk's `Factors` are there |
-| WRITTEN | the preparation | the scan | `Triangles` has the next chunk's |
+| WRITTEN | | both | `Triangles` has this chunk's, and `Factors` the next chunk's |
 | FREE | the scan | the preparation | `Triangles` may be written again |
-| FILLED | the feeder | the scan, once | the first chunk's `Factors` are there |
-| READY | the feeder | the scan | `Results` may be written again, and the next chunk's `Factors` are there |
-| DONE | the scan | the feeder | the chunk's stages are free, and its `Results` are there |
 """
 
 from typing import Any, NamedTuple
@@ -19,11 +15,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
 from .....device.operands import MATRIX, VECTOR
-from ...common.places import CHUNK
-from ..copies import matrix
+from ...common.places import CHUNK, later
+from ..copies import TILE_BYTES, load_chunk, matrix
 
-DESCRIBED, WRITTEN, FREE, FILLED, READY, DONE = map(gl.constexpr, range(6, 12))
-TWO_GROUPS = gl.constexpr(256)  # The threads that meet at DESCRIBED. Three warp groups meet at the others.
+WRITTEN, FREE = gl.constexpr(8), gl.constexpr(9)
 
 
 class Keys(NamedTuple):
@@ -40,16 +35,16 @@ class Values(NamedTuple):
 
 
 class Factors(NamedTuple):
-    """For each stage of `Keys`, a number for each token. The scan reads the first four: see `records.py`."""
+    """For each of two chunks, a number for each token. The scan reads the first four: see `records.py`."""
 
-    k_scale: Any
+    minus_k_scale: Any  # The scan would spend an instruction on each entry's sign.
     q_scale: Any
     tail_scale: Any
     decay: Any  # Of the whole chunk.
     beta: Any
-    gate: Any
     k_norm: Any  # 0 for a token that is not ordinary, like the next.
     q_norm: Any
+    gate: Any
     irregular: Any  # In int32. The largest is the count of `ordinary.py`.
 
 
@@ -65,11 +60,11 @@ class Results(NamedTuple):
 
 
 @gluon.jit
-def new_factors(STAGES: gl.constexpr):
+def new_factors():
     vectors = ()
     for _ in gl.static_range(8):
-        vectors += (gl.allocate_shared_memory(gl.float32, [STAGES, CHUNK], VECTOR),)
-    return Factors(*vectors, gl.allocate_shared_memory(gl.int32, [STAGES, CHUNK], VECTOR))
+        vectors += (gl.allocate_shared_memory(gl.float32, [2, CHUNK], VECTOR),)
+    return Factors(*vectors, gl.allocate_shared_memory(gl.int32, [2, CHUNK], VECTOR))
 
 
 @gluon.jit
@@ -93,3 +88,18 @@ def wait_for_keys(keys, chunk):
     """Returns q and k."""
     wait_for_tiles(keys, chunk)
     return matrix(stage_of(keys.q, chunk)), matrix(stage_of(keys.k, chunk))
+
+
+@gluon.jit
+def start_keys(Q, K, keys, start, chunk, h):
+    at, barrier = later(start, chunk), stage_of(keys.barriers, chunk)
+    mbarrier.expect(barrier, 2 * TILE_BYTES, pred=at.left > 0)
+    load_chunk(Q, at, h, barrier, stage_of(keys.q, chunk))
+    load_chunk(K, at, h, barrier, stage_of(keys.k, chunk))
+
+
+@gluon.jit
+def start_values(V, values, start, chunk, hv):
+    at, barrier = later(start, chunk), stage_of(values.barriers, chunk)
+    mbarrier.expect(barrier, TILE_BYTES, pred=at.left > 0)
+    load_chunk(V, at, hv, barrier, stage_of(values.v, chunk))
