@@ -80,6 +80,10 @@ def skip_if_gluon(backend, *archs):
 @pytest.mark.parametrize("name", CASES)
 def test_matches_attention(backend, name):
     inputs = inputs_for(backend, CASES[name])
+    if backend == "triton" and CASES[name].latent == 1024 and this_card().shared_bytes < 100 * 1024:
+        with pytest.raises(ValueError, match="bytes of shared memory for 1032 channels"):
+            check(backend, inputs)
+        backend = "torch"
     assert check(backend, inputs)[0] is inputs["out"]
 
 

@@ -7,6 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma,
 
 from .....device.hopper import fence_and_sync, named_barrier, product
 from .....device.operands import as_left_operand, rounded, to_float32
+from .....runtime import compat
 from ...common.places import CHUNK, later
 from ...common.pool import leg_chunks, leg_row
 from ...common.states import state_entries
@@ -18,6 +19,8 @@ from .shared import FREE, WRITTEN, stage_of, start_keys, start_values, wait_for_
 
 _STATE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [8, 1], [16, 128, 16]))  # [values, keys]
 _BY_TOKEN = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [8, 1], [16, 64, 16]))  # [values, tokens]
+# Triton 3.9's ptxas copies x for each unfinished product that takes it, and there is no room for three copies.
+_OVERLAPS = gl.constexpr(compat.triton_version() < (3, 9))
 
 
 @gluon.jit
@@ -71,10 +74,13 @@ def _walk(s, first, end, tensors, gates, rooms, start, first_record, HEADS: gl.c
             store_triangle(Inverses, 2 * record + 1, triangles.remainder.load(whole_rows(8)))
             store_triangle(Mixers, record, triangles.mixer.load(whole_rows(8)))
         # From here on, each product runs while the threads work on the result of the one before it.
-        z = warpgroup_mma(x, triangles.inverse, product(x, triangles.remainder, _BY_TOKEN, True), is_async=True)
+        z = warpgroup_mma(
+            x, triangles.inverse, product(x, triangles.remainder, _BY_TOKEN, _OVERLAPS), is_async=_OVERLAPS
+        )
         if not REPLAY:
             o = warpgroup_mma(x, triangles.mixer, o * _as_row(factors.q_scale, chunk), is_async=True)
-        z = warpgroup_mma_wait(0 if REPLAY else 1, (z,))
+        if _OVERLAPS:
+            z = warpgroup_mma_wait(0 if REPLAY else 1, (z,))
         if REPLAY:
             results.result.store(rounded(z, DTYPE))
         written = as_left_operand(rounded(z * _as_row(factors.tail_scale, chunk), DTYPE), _STATE)
