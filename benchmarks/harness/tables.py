@@ -58,10 +58,10 @@ def _table(shapes: list[Shape], with_card: bool) -> str:
     first = shapes[0][0]
     longest = max((shape[0].results.get("ours", {}).get("ms", 0) for shape in shapes), default=0)
     unit, scale = ("s", 1e-3) if first.clock == "cold" else ("ms", 1.0) if longest >= 1 else ("µs", 1e3)
-    baseline = _text(first.baseline)
+    baseline, mixes_cards = _text(first.baseline), len({shape[0].card for shape in shapes}) > 1
     columns: dict[str, Callable[[Shape], str]] = {
         "shape": lambda s: _text(s[0].shape),
-        "card": lambda s: _text(s[0].card) if with_card else "",
+        "card": lambda s: _text(s[0].card) if mixes_cards else "",
         f"ours, {unit}": lambda s: _time(s[0], "ours", scale),
         baseline: lambda s: _time(s[0], s[0].baseline, scale),
         "of copy speed" if first.baseline == "floor" else "speed-up": lambda s: _speed(s[0]),
@@ -83,7 +83,8 @@ def _table(shapes: list[Shape], with_card: bool) -> str:
     cells = {title: [cell(shape) for shape in shapes] for title, cell in columns.items()}
     cells = {title: column for title, column in cells.items() if any(column)}
     lines = [list(cells), ["---", *["---:"] * (len(cells) - 1)], *zip(*cells.values(), strict=True)]
-    return f"### {_text(first.heading)}\n\n" + "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    card = f"On {_text(first.card)}.\n\n" if with_card and not mixes_cards else ""
+    return f"### {_text(first.heading)}\n\n{card}" + "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
 def tables(shapes: list[Shape]) -> str:

@@ -120,7 +120,7 @@ def test_the_committed_page_is_what_the_results_give(tmp_path):
     page.write_bytes(committed := (ROOT / "docs" / "performance.md").read_bytes())
     assert command("report.py", "--page", page, "--chart", tmp_path / "chart.svg").returncode == 0
     assert page.read_bytes() == committed and b"| Triton 3.7.1, ms | Triton 3.8.0, ms |" in committed
-    assert b"| sm86 code on NVIDIA H100" in committed
+    assert b"| sm86 code on NVIDIA H200" in committed
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without Hopper")
