@@ -18,8 +18,9 @@ _TOKENS = gl.constexpr(gl.SliceLayout(1, _QUARTER_ROWS.value))
 @gluon.jit
 def load_gates(gates, at, hv):
     """The raw g and beta. Nothing waits for them before `describe`."""
-    g = load_raw_scalars(gates[0], at, hv, gl.arange(0, CHUNK, _EACH))
-    return g, load_raw_scalars(gates[3], at, hv, gl.arange(0, CHUNK, _TOKENS))
+    G, _, _, Beta, _, _ = gates
+    g = load_raw_scalars(G, at, hv, gl.arange(0, CHUNK, _EACH))
+    return g, load_raw_scalars(Beta, at, hv, gl.arange(0, CHUNK, _TOKENS))
 
 
 @gluon.jit
@@ -31,7 +32,7 @@ def _squared_lengths(tile):
 @gluon.jit
 def describe(gates, raw, keys, factors, start, chunk, first_record, HEADS: gl.constexpr, ACT: gl.constexpr):
     """Writes the chunk's `Factors`, and in the replay its record in Scales."""
-    ALog, DtBias, Scales, scale = gates[1], gates[2], gates[4], gates[5]
+    _, ALog, DtBias, _, Scales, scale = gates
     at, o_token = later(start, chunk), gl.arange(0, CHUNK, _TOKENS)
     rate, bias = gate_parameters(ALog, DtBias, first_record % HEADS.HV, 0, HEADS)
     q, k = wait_for_keys(keys, chunk)
@@ -44,7 +45,7 @@ def describe(gates, raw, keys, factors, start, chunk, first_record, HEADS: gl.co
     scales = gl.exp2(gate) * k_norm, gl.exp2(gate) * q_norm * scale, gl.exp2(total - gate) * k_norm * beta
     decay = gl.exp2(total).broadcast_to([CHUNK])
     if Scales is not None:
-        record, saved = first_record + chunk * HEADS.HV, scales + (beta, gate, k_norm, q_norm)  # in a record's order
+        record, saved = first_record + chunk * HEADS.HV, scales + (beta, gate, k_norm, q_norm)  # A record's order.
         gl.store(records.decay_of(Scales, record, HEADS) + 0 * o_token, decay, o_token == 0)
         for n in gl.static_range(len(saved)):
             gl.store(records.vector(Scales, record, n, HEADS, o_token), saved[n])
