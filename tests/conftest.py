@@ -13,6 +13,8 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 elif "PYTEST_XDIST_WORKER" in os.environ:
     gpu.compile_each_kernel_once()
+# The workers inherit these. NumPy's idle threads would otherwise spin on the other workers' cores.
+os.environ.update(OMP_NUM_THREADS="1", OPENBLAS_NUM_THREADS="1")
 torch.set_num_threads(1)
 import_source_tree()
 

@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
+import gc
 
 
 def speed_up():
     import triton.language as tl
     from triton.runtime import interpreter
 
+    gc.set_threshold(50_000, 20, 100)  # It makes millions of small objects, and hardly any cycles.
     _patch_once_for_each_launch(interpreter)
     # It checks each integer sum for overflow, and outside debug mode ignores the result.
     builder = interpreter.interpreter_builder
