@@ -39,7 +39,7 @@ assert ".zip" in kernel.fn.__code__.co_filename
 source = triton.compiler.ASTSource(kernel, dict(zip(kernel.arg_names, ["*i32", "*i32", "i32", "i32"], strict=True)))
 assert triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"]
 hopper = importlib.import_module(f"{fla.__name__}.native.delta_rule.chunk.sm90.launchers")
-assert "def gdn_fused_sm90(" in hopper.gdn_fused_sm90.src
+assert "def fused_scan_sm90(" in hopper.fused_scan_sm90.src
 assert callable(fla.ops.chunk_gla)
 print(version("kernels"), fla.__version__)
 """

@@ -74,7 +74,7 @@ def test_each_kernel_set_reads_and_writes_the_pool_and_leaves_checkpoints(kind, 
             backend="gluon" if arch else "triton",
         )
     suffix = f"_{arch}" if arch and (kind, arch) != ("kda", "sm90") else ""
-    assert ("gdn_fused_sm90" if name == "fused" else f"scan{suffix}") in ran and ("chain" in ran) == ("split" in name)
+    assert ("fused_scan_sm90" if name == "fused" else f"scan{suffix}") in ran and ("chain" in ran) == ("split" in name)
     for n, final_row in (0, 5), (1, 1), (3, 8), (4, 9):
         alone = {"initial_state": before[n : n + 1].float() * (not fresh[n]), "cu_seqlens": None}
         own = slice(starts[n], starts[n] + lengths[n])

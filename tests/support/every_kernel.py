@@ -107,7 +107,7 @@ def _attending(gluon_set, kernels, cache_dtype=DTYPE):
 
 _KDA, _WARP = "fill_levels prepare_kda scan gradients", "prepare_gdn_in_a_warp"
 _HOPPER_GDN, _MMA_SYNC_GDN = "scan_sm90 gdn_gradients_sm90", f"{_WARP} scan_sm80 gdn_gradients_sm80"
-_EITHER_WAY = f"gdn_fused_sm90 {_WARP} {_HOPPER_GDN}"
+_EITHER_WAY = f"fused_scan_sm90 {_WARP} {_HOPPER_GDN}"
 _FLOAT16 = "normalise measure choose_factors apply_factor"
 _MMA_SYNC_KDA = "prepare_kda_gluon scan_sm80 fill_levels gradients"
 _SERVING = f"decode_kernel fill_tables {_WARP} prepare_kda_gluon number_tokens conv_forward_kernel conv_update_kernel"
@@ -119,7 +119,7 @@ SCENARIOS = {
     "kda bare": _training(None, _KDA, "kda", 70, **BARE),
     "hopper fused": _training("sm90", _EITHER_WAY, "gdn", EVEN, heads=(12, 24), **FUSED),
     "hopper fused bare": _training(
-        "sm90", f"gdn_fused_sm90 {_HOPPER_GDN}", "gdn", 450, batch=3, heads=(12, 24), **BARE
+        "sm90", f"fused_scan_sm90 {_HOPPER_GDN}", "gdn", 450, batch=3, heads=(12, 24), **BARE
     ),
     "hopper uneven": _training("sm90", _EITHER_WAY, "gdn", RAGGED, heads=(12, 24), **FUSED),
     "hopper split": _training("sm90", f"{_WARP} summarise_sm90 chain {_HOPPER_GDN}", "gdn", LONG, **FUSED),

@@ -83,8 +83,8 @@ class Shared:
     def permute(self, order):
         return Shared(self.program, self.data.permute(order), self.uses)
 
-    def slice(self, start, length):
-        return Shared(self.program, self.data[start : start + length], self.uses)
+    def slice(self, start, length, dim=0):
+        return Shared(self.program, self.data.narrow(dim, start, length), self.uses)
 
     def use(self, use, unless, unless_by_others=()):
         """Within a partition, the compiler puts barriers between plain loads and stores."""
@@ -138,9 +138,9 @@ def _window(descriptor, at):
 class Program:
     """One program's shared memory, and the operations on it."""
 
-    def __init__(self):
-        self.buffers, self.turns, self.arrived = [], Turns(), set()
-        self.waiting = {}  # at each named barrier, the partition that has synced first
+    def __init__(self, warps):
+        self.buffers, self.turns, self.warps = [], Turns(), [warps]
+        self.arrived = collections.defaultdict(list)  # the partitions that each named barrier has counted
         self.copies = [[]]  # the targets of unfinished `cp.async`, in groups
         self.products = collections.defaultdict(list)  # the operands of each partition's unfinished products
 
@@ -167,6 +167,8 @@ class Program:
     def fence(self):
         self._turn("written", "fenced")
         self._turn("unfenced", "fenced")
+        for buffer in self.buffers:  # What another partition stored before it came to a barrier.
+            buffer.uses -= {use for use in buffer.uses if use[0] == "unfenced"}
 
     def barrier(self):
         self._turn("written", "unfenced")  # Other threads may now load it, but not yet the tensor cores or TMA.
@@ -224,46 +226,50 @@ class Program:
             operand.uses.add(("multiplying", self.turns.current))
         return results[0][0] if len(results) == 1 else [result for result, _ in results]
 
-    def arrive(self, name):
-        assert name not in self.arrived, "two arrivals at a named barrier"
+    def arrive(self, name, threads):
+        arrived = self.arrived[name]
+        assert self.turns.current not in arrived, "two arrivals at a named barrier"
         self.barrier()
-        self.arrived.add(name)
+        arrived.append(self.turns.current)
+        if 32 * sum(self.warps[partition] for partition in arrived) == threads:
+            del self.arrived[name]
 
-    def sync(self, name):
-        """The other partition may arrive, or sync as well."""
-        self.barrier()
-        if name in self.waiting:
-            del self.waiting[name]
-            return
-        me = self.waiting[name] = self.turns.current
-        self.turns.wait_until(lambda: name in self.arrived or self.waiting.get(name) != me)
-        if self.waiting.get(name) == me:
-            del self.waiting[name]
-            self.arrived.remove(name)
+    def sync(self, name, threads):
+        arrived = self.arrived[name]
+        self.arrive(name, threads)
+        self.turns.wait_until(lambda: self.arrived[name] is not arrived)
 
     def assembly(self, asm, constraints, args, dtype, is_pure, pack):
         """A named barrier, a choice, a comparison that masks, a transposition, a cast, or a prefetch."""
-        if named := re.match(r"barrier\.(arrive|sync) ", asm):
-            return getattr(self, named[1])(int(args[0]))
+        if named := re.match(r"barrier\.(arrive|sync)\.aligned \$1, (\d+)", asm):
+            return getattr(self, named[1])(int(args[0]), int(named[2]))
         if "movmatrix" in asm:
             return args[0].unflatten(1, (-1, 8)).unflatten(0, (-1, 8)).transpose(1, 3).reshape(args[0].shape)
         if "selp." in asm:
             return torch.where(args[0] != 0, *args[1:])
+        if asm.startswith("set.lt."):
+            return (args[0] < args[1]).to(dtype)
         if "set." in asm:
             return torch.where(getattr(torch, asm.split("set.")[1][:2])(*args[1:]), args[0], 0)
         return args[0].to(dtype)
 
     def warp_specialize(self, partitions, warps, registers):
+        self.warps += warps
         self.turns.run([functools.partial(torch.no_grad()(function), *args) for function, args in partitions])
 
     def exit(self):
-        assert not self.arrived
+        assert not any(self.arrived.values())
         races = {use for buffer in self.buffers for use, _ in buffer.uses} & {"loading", "storing", "multiplying"}
         assert not races, f"the program's end races with {races}"
 
 
 def _nothing(*args, **kwargs):
     return None
+
+
+def _tf32(x):
+    """The tensor cores ignore a float32's last 13 bits."""
+    return (x.float().contiguous().view(torch.int32) & -(2**13)).view(torch.float32)
 
 
 def _elementwise(function):
@@ -275,8 +281,10 @@ def _names(program, index, count):
     language = types.SimpleNamespace(
         **{name: getattr(torch, name) for name in ("bfloat16", "float16", "float32", "int32", "int64", "sum")},
         **{name: _elementwise(getattr(torch, name)) for name in ("abs", "exp", "exp2", "rsqrt", "where")},
-        **{name: _elementwise(getattr(torch, name)) for name in ("maximum", "minimum")},
+        maximum=lambda x, y, propagate_nan=None: torch.maximum(tile(x), tile(y)),
+        minimum=_elementwise(torch.minimum),
         **dict.fromkeys(["BlockedLayout", "DotOperandLayout", "SliceLayout", "SwizzledSharedLayout"], _nothing),
+        NVMMASharedLayout=_nothing,
         NVMMADistributedLayout=_nothing,
         DistributedLinearLayout=_nothing,
         constexpr=lambda value: value,
@@ -295,7 +303,7 @@ def _names(program, index, count):
         join=lambda a, b: torch.stack([a, b], -1),
         load=Pointer.load,
         max=lambda x, axis=(): x.amax(axis),
-        num_warps=lambda: 8,
+        num_warps=lambda: program.warps[program.turns.current],
         num_programs=lambda axis: count,
         program_id=lambda axis: tile(index),
         range=lambda *bounds, **_: range(*bounds),
@@ -319,7 +327,7 @@ def _names(program, index, count):
         "tma": program,
         "mbarrier": types.SimpleNamespace(**vars(Barrier), init=_nothing, MBarrierLayout=_nothing),
         "fence_async_shared": program.fence,
-        "mma_v2": lambda a, b, acc: (a.float() @ b.float() + acc).to(acc.dtype),
+        "mma_v2": lambda a, b, acc, input_precision=None: (_tf32(a) @ _tf32(b) + acc).to(acc.dtype),
         "warpgroup_mma": program.mma,
         "warpgroup_mma_wait": program.mma_wait,
     }
@@ -357,7 +365,7 @@ def _plain(value, names):
 def run(kernel, grid, *args, num_warps=4, num_stages=1, maxnreg=None, launch_pdl=False, **constants):
     """Stands in for a launch."""
     for index in range(grid[0]):
-        program = Program()
+        program = Program(num_warps)
         names = _names(program, index, grid[0])
         _plain(kernel, names)(*_plain(args, names), **constants)
         program.exit()

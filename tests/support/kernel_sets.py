@@ -26,7 +26,7 @@ HOPPER_SETS = ["gluon", "fused", "gluon split", "gluon context parallel"]
 MMA_SYNC_SETS = ["mma.sync", "mma.sync split", *["mma.sync context parallel"] * GPU]
 GLUON_SETS = HOPPER_SETS + MMA_SYNC_SETS
 SETS = [(kind, name) for kind in ("gdn", "kda") for name in PORTABLE_SETS + MMA_SYNC_SETS]
-SETS += [*(("gdn", name) for name in HOPPER_SETS), ("kda", "gluon")]
+SETS += [*(("gdn", name) for name in HOPPER_SETS), ("kda", "gluon"), ("kda", "fused")]
 RANKS = 4
 # With these, a call of four chunks and few heads is split along time, as finely as on a large GPU.
 FINELY_SPLIT = {"shortest_segment": 1, "sm_count": 132}
@@ -127,7 +127,7 @@ def kernel_set(kind, name):
 
     ran, suffix = set(names), f"_{arch}" if arch and (kind, arch) != ("kda", "sm90") else ""
     assert any(map(is_gluon, ran)) == bool(arch), ran
-    assert ("gdn_fused_sm90" if name == "fused" else "scan" + suffix) in ran, ran
+    assert ("fused_scan_sm90" if name == "fused" else "scan" + suffix) in ran, ran
     assert ("chain_slots" in ran) == is_shared, ran
     summary = "summarise" + ("" if suffix == "_sm90" and torch.float16 in dtypes else suffix)
     assert ("chain" in ran, summary in ran) == (is_split, is_split or is_shared), ran

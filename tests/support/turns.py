@@ -14,7 +14,7 @@ class Turns:
         self.changed.notify_all()
 
     def wait_until(self, holds):
-        me = self.current
+        me, self.stuck = self.current, 0
         while not holds():
             self.stuck += 1
             assert self.stuck <= len(self.running), "deadlock"

@@ -62,7 +62,7 @@ def test_only_a_full_gpu_takes_the_fused_kernel_whatever_the_length(batch, heads
     for length in 1, 100_000:
         with as_card(HOPPER), launches() as ran:
             cases.CHUNK["gdn"](**meta_call(batch=batch, length=length, heads=(heads, heads), **options))
-        assert ("gdn_fused_sm90" in ran) == fused
+        assert ("fused_scan_sm90" in ran) == fused
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def every_launch(hardware, kda):
 @pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
 def test_hoppers_compile_and_fit(kda, triton):
     own = ["prepare_kda_gluon", "kda_gradients_sm90"]
-    own = own if kda else ["gdn_fused_sm90", "scan_sm90", "summarise_sm90", "gdn_gradients_sm90"]
+    own = own if kda else ["fused_scan_sm90", "scan_sm90", "summarise_sm90", "gdn_gradients_sm90"]
     kernels = compile_elsewhere("sm90", every_launch, kda, triton=triton, only=own, once=triton is not None)
     assert {kernel.name for kernel in kernels} == set(own)
     for kernel in kernels:
@@ -126,8 +126,8 @@ def on_sets(*kernels):
     return lambda test: pytest.mark.gluon_model(pytest.mark.parametrize(("kind", "name"), kernels)(test))
 
 
-every_kernel = on_sets(("gdn", "sm90"), ("gdn", "fused"), ("kda", "sm90"), ("gdn", "sm80"), ("kda", "sm80"))
-own_preparation = on_sets(("gdn", "fused"), ("kda", "sm90"), ("kda", "sm80"))
+every_kernel = on_sets(("gdn", "sm90"), ("gdn", "fused"), ("kda", "fused"), ("kda", "sm90"), ("gdn", "sm80"), ("kda", "sm80"))
+own_preparation = on_sets(("gdn", "fused"), ("kda", "fused"), ("kda", "sm90"), ("kda", "sm80"))
 
 
 @pytest.fixture
@@ -184,7 +184,7 @@ def test_hoppers_scan_takes_any_number_of_values(kind, op, values):
 def test_the_device_chooses_the_fused_kernel_only_for_an_even_batch(kind, op, lengths, is_even):
     """With the other kind of kernel left out, the results keep their bits."""
     x, start = make(kind, lengths), launch.start
-    unused = {"prepare_gdn_in_a_warp", "narrow"} if is_even else {"gdn_fused_sm90", "wide"}
+    unused = {"prepare_gdn_in_a_warp", "narrow"} if is_even else {"fused_scan_sm90", "wide"}
 
     def leaving_out(kernel, device, grid, args, constants):
         name = ("narrow" if constants["BV"] == 64 else "wide") if kernel.__name__ == "scan_sm90" else kernel.__name__
@@ -192,7 +192,7 @@ def test_the_device_chooses_the_fused_kernel_only_for_an_even_batch(kind, op, le
 
     with plan.override(sm_count=x["v"].shape[2] * 5 // 2), launches() as ran:
         found = cases.check(op, x, gradients=True)
-        assert {"gdn_fused_sm90", "prepare_gdn_in_a_warp"} <= set(ran)
+        assert {"fused_scan_sm90", "prepare_gdn_in_a_warp"} <= set(ran)
         with mock.patch.object(launch, "start", leaving_out):
             cases.assert_same_bits(cases.results(op, x, gradients=True), found)
 
@@ -256,14 +256,14 @@ def test_keys_that_the_caller_normalised_are_prepared_quickly_and_any_others_exa
     with launches() as ran:
         o = cases.check(op, x, gradients=True)["o"]
     quick = "prepare_gdn_in_a_warp" if kind == "gdn" else "prepare_kda_gluon"
-    assert ({"gdn_fused_sm90"} if name == "fused" else {quick, f"prepare_{kind}"}) <= set(ran)
+    assert ({"fused_scan_sm90"} if name == "fused" else {quick, f"prepare_{kind}"}) <= set(ran)
     errors = (o - cases.exact(**x)[0]).flatten(2).norm(dim=2) / o.float().flatten(2).norm(dim=2)
     assert errors.max() < 1.5e-2, "the long query must not hide the other tokens' errors"
     x["k"][:, 21] = x["k"][:, 20]
     assert torch.equal(op(**x)[0][:, :21], o[:, :21])
 
 
-@on_sets(("gdn", "fused"), ("kda", "sm90"))
+@on_sets(("gdn", "fused"), ("kda", "fused"), ("kda", "sm90"))
 def test_float16_with_strong_gates_and_keys_that_are_not_ordinary(kind, op):
     x = make(kind, 70, dtype=torch.float16, use_qk_l2norm_in_kernel=False)
     x["g"][:, 20:30] = -6

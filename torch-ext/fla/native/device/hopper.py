@@ -25,7 +25,7 @@ def fence_and_sync():
 
 @gluon.constexpr_function
 def _barrier_assembly(how, threads):
-    return f"barrier.{how} $1, {threads}; mov.b32 $0, 0;"
+    return f"barrier.{how}.aligned $1, {threads}; mov.b32 $0, 0;"
 
 
 @gluon.jit
@@ -36,16 +36,3 @@ def named_barrier(HOW: gl.constexpr, barrier, THREADS: gl.constexpr = 384):
     """
     number = gl.to_tensor(barrier)
     gl.inline_asm_elementwise(_barrier_assembly(HOW, THREADS), "=r,r,~{memory}", [number], gl.int32, False, 1)
-
-
-@gluon.constexpr_function
-def _prefetch_assembly(size):
-    first_thread = "mov.u32 thread, %tid.x; and.b32 thread, thread, 127; setp.eq.u32 first, thread, 0;"
-    fetch = f"@first cp.async.bulk.prefetch.L2.global [$1], {size}; mov.b32 $0, 0;"
-    return f"{{ .reg .pred first; .reg .b32 thread; {first_thread} {fetch} }}"
-
-
-@gluon.jit
-def prefetch_bytes(pointer, SIZE: gl.constexpr):
-    """One thread of each warp group starts bringing them into L2. Both numbers are multiples of 16."""
-    gl.inline_asm_elementwise(_prefetch_assembly(SIZE), "=r,l", [pointer.to(gl.int64)], gl.int32, False, 1)

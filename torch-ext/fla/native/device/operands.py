@@ -41,8 +41,8 @@ def _add(a, b):
 
 
 @gluon.jit
-def running_sum(x):
-    return gl.associative_scan(x, 0, _add)
+def running_sum(x, AXIS: gl.constexpr = 0):
+    return gl.associative_scan(x, AXIS, _add)
 
 
 @gluon.jit
@@ -128,12 +128,18 @@ def rounded(x, DTYPE: gl.constexpr):
 
 
 @gluon.jit
-def to_float32(x):
-    """From 16 bits. Being impure, it is done again at each use, and so `x` stays in half the registers."""
+def to_float32(x, ONCE: gl.constexpr = False):
+    """From 16 bits. Unless ONCE, it is done again at each use, and so `x` stays in half the registers."""
     if x.dtype == gl.bfloat16:
         ASSEMBLY: gl.constexpr = (
             "{ .reg .b32 both; mov.b32 both, $2; shl.b32 $0, both, 16; and.b32 $1, both, 0xffff0000; }"
         )
     else:
         ASSEMBLY: gl.constexpr = "{ .reg .f16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"
-    return gl.inline_asm_elementwise(ASSEMBLY, "=r,=r,r", [x], gl.float32, is_pure=False, pack=2)
+    return gl.inline_asm_elementwise(ASSEMBLY, "=r,=r,r", [x], gl.float32, is_pure=ONCE, pack=2)
+
+
+@gluon.jit
+def keep_order():
+    """ptxas moves no instruction across this one, which only signals to a profiler and takes one cycle."""
+    gl.inline_asm_elementwise("pmevent 0; mov.b32 $0, 0;", "=r,r,~{memory}", [gl.to_tensor(0)], gl.int32, False, 1)

@@ -118,12 +118,18 @@ def load_raw_gate(gates, at, hv, column, WIDTH: tl.constexpr, HEADS: tl.constexp
 
 
 @triton.jit
-def activate_gate(raw, ACT: tl.constexpr):
+def gate_in_base_2(raw, ACT: tl.constexpr):
     """The log-gate from a `RawGate`; 0 past the sequence's end."""
     g, rate, bias, real = raw
     if ACT.gate:
         g = tl.where(real, log_gate(g, rate, bias, ACT.lower_bound), 0.0)
-    return tl.maximum(g * LOG2_E, GATE_FLOOR, propagate_nan=tl.PropagateNan.ALL)
+    return g * LOG2_E
+
+
+@triton.jit
+def activate_gate(raw, ACT: tl.constexpr):
+    """The same, held at its floor."""
+    return tl.maximum(gate_in_base_2(raw, ACT), GATE_FLOOR, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit

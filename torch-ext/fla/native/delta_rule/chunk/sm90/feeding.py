@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
-from ....device.hopper import fence_and_sync, named_barrier, prefetch_bytes
-from ....device.operands import MATRIX, VECTOR, cp_async
+from ....device.hopper import fence_and_sync, named_barrier
+from ....device.operands import MATRIX, VECTOR, cp_async, prefetch
 from ..common import records
 from ..common.places import CHUNK, chunk_at
 from ..common.steps import halves
@@ -87,12 +87,12 @@ def _start_workspace(ring, segment, step, Q, work, REVERSE: gl.constexpr, HEADS:
 def _prefetch_workspace(segment, step, Q, work, REVERSE: gl.constexpr, HEADS: gl.constexpr):
     """`_land` leaves a copy less than a step to arrive, which is enough only from L2."""
     Mixers, Inverses, Scales = work
-    record = chunk_at(segment, step, REVERSE, HEADS)[1]
-    if step < segment.chunks:
-        if Q is not None:
-            prefetch_bytes(records.triangle_start(Mixers, record), 2 * records.TRIANGLE)
-        prefetch_bytes(records.triangle_start(Inverses, 2 * record), 4 * records.TRIANGLE)
-        prefetch_bytes(records.decay_of(Scales, record, HEADS), 4 * (HEADS.decay_size + _DECAY))
+    record = chunk_at(segment, gl.minimum(step, segment.chunks - 1), REVERSE, HEADS)[1]
+    line = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
+    if Q is not None:
+        prefetch(records.triangle_start(Mixers, record) + gl.minimum(64 * line, records.TRIANGLE - 1))
+    prefetch(records.triangle_start(Inverses, 2 * record) + gl.minimum(64 * line, 2 * records.TRIANGLE - 1))
+    prefetch(records.decay_of(Scales, record, HEADS) + gl.minimum(32 * line, HEADS.decay_size + _DECAY - 1))
 
 
 @gluon.jit
@@ -169,6 +169,7 @@ def feed(ring, segment, Q, K, V, work, O, States, Errors, REVERSE: gl.constexpr,
         _barrier("arrive", _READY, ring)
         _prefetch_workspace(segment, step + STAGES + 1, Q, work, REVERSE, HEADS)
         _barrier("sync", _DONE, ring)
+        _land()  # The fence also lets TMA see the walk's results.
         at, record = chunk_at(segment, step, REVERSE, HEADS)
         if O is not None:
             store_chunk(O, at, segment.hv, ring.result, segment.row)
@@ -177,10 +178,8 @@ def feed(ring, segment, Q, K, V, work, O, States, Errors, REVERSE: gl.constexpr,
         if States is not None:
             store_rows(States, record, ring.state, segment.row, HEADS.padded_value_size)
         _start_tiles(ring, segment, step + STAGES, Q, K, V, REVERSE, HEADS)
-        if STAGES > 2:
-            _land()
-            if IS_MAP:
-                _divide_values(ring, segment, step + 2)
+        if IS_MAP:
+            _divide_values(ring, segment, step + 2)
         _start_workspace(ring, segment, step + STAGES, Q, work, REVERSE, HEADS)
         if STAGES == 2:
             _land()
@@ -207,10 +206,8 @@ def claim_results(ring):
 
 
 @gluon.jit
-def release(ring, HAS_RESULTS: gl.constexpr):
-    """Every product must be done. With one unfinished, the fence also crashes ptxas 12.8."""
-    if HAS_RESULTS:
-        fence_async_shared()
+def release(ring):
+    """Every product must be done."""
     _barrier("arrive", _DONE, ring)
 
 

@@ -1,7 +1,8 @@
 """Hopper's twins of the portable `scan` and `summarise`, for GDN. The arithmetic and the arguments are theirs.
 
 A warp group holds 64 rows of the state. Each step is a chain of three products that wait for each other, so whatever
-is not on that chain (the output, the decay) is done while one of them runs.
+is not on that chain (the output, the decay) is done while one of them runs. A load from shared memory waits for every
+product before it, so each is made before the product that runs while its result is used.
 """
 
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from ....device.dependent_launch import wait_for_previous_kernel
 from ....device.hopper import product
-from ....device.operands import as_left_operand, rounded, to_16_bits, to_float32
+from ....device.operands import as_left_operand, keep_order, rounded, to_16_bits, to_float32
 from ..common import records
 from ..common.places import CHUNK, Segment, find_segment
 from ..common.pool import is_long, leg_chunks, leg_row, legs_of, starting_row
@@ -51,21 +52,25 @@ def _walk_forward(s, ring, first, end, REPLAY: gl.constexpr):
     SHRINK: gl.constexpr = headroom(DTYPE, REPLAY)
     s *= 1 / SHRINK
     for step in tl.range(first, end, disable_licm=True):
-        s_low = as_left_operand(rounded(s, DTYPE), BY_TOKEN)
         stage = feeding.wait_for_tiles(ring, step)
-        x = product(s_low, _transposed(ring.k, stage), BY_TOKEN, True)
-        v = to_float32(_transposed(ring.v, stage).load(BY_TOKEN)) * (1 / SHRINK)
+        v, decay = _transposed(ring.v, stage).load(BY_TOKEN), feeding.decay(ring, stage, STATE)
         k_scale = feeding.by_token(ring, stage, records.K_SCALE, BY_TOKEN)
+        s_low = as_left_operand(rounded(s, DTYPE), BY_TOKEN)
+        x = product(s_low, _transposed(ring.k, stage), BY_TOKEN, True)
         if not REPLAY:
             o = product(s_low, _transposed(ring.q, stage), BY_TOKEN, True)
-        x = as_left_operand(rounded(v - warpgroup_mma_wait(0 if REPLAY else 1, (x,)) * k_scale, DTYPE), BY_TOKEN)
+        x = warpgroup_mma_wait(0 if REPLAY else 1, (x,))
+        x = as_left_operand(rounded(to_float32(v) * (1 / SHRINK) - x * k_scale, DTYPE), BY_TOKEN)
+        q_scale = feeding.by_token(ring, stage, records.Q_SCALE, BY_TOKEN)
+        tail = feeding.by_token(ring, stage, records.TAIL_SCALE, BY_TOKEN)
+        keep_order()
         z = product(x, ring.remainders.index(stage), BY_TOKEN, True)
         z = warpgroup_mma(x, ring.inverses.index(stage), z, is_async=True)
-        s *= feeding.decay(ring, stage, STATE)
+        keep_order()
+        s *= decay
+        keep_order()
         if not REPLAY:
-            o = warpgroup_mma_wait(2, (o,)) * feeding.by_token(ring, stage, records.Q_SCALE, BY_TOKEN)
-            o = warpgroup_mma(x, ring.mixers.index(stage), o, is_async=True)
-        tail = feeding.by_token(ring, stage, records.TAIL_SCALE, BY_TOKEN)
+            o = warpgroup_mma(x, ring.mixers.index(stage), warpgroup_mma_wait(2, (o,)) * q_scale, is_async=True)
         z = warpgroup_mma_wait(0 if REPLAY else 1, (z,))
         written = as_left_operand(rounded(z * tail, DTYPE), STATE)
         s = warpgroup_mma(written, matrix(ring.k.index(stage)), s, is_async=True)
@@ -76,7 +81,7 @@ def _walk_forward(s, ring, first, end, REPLAY: gl.constexpr):
         else:
             matrix(ring.result).permute((1, 0)).store(rounded(warpgroup_mma_wait(1, (o,)) * SHRINK, DTYPE))
         s = warpgroup_mma_wait(0, (s,))
-        feeding.release(ring, True)
+        feeding.release(ring)
     return s * SHRINK
 
 
@@ -92,20 +97,20 @@ def _walk_backward(ds, ring, chunks, HAS_RESULTS: gl.constexpr):
     BY_TOKEN: gl.constexpr = _layout(gl.num_warps(), CHUNK)
     DTYPE: gl.constexpr = ring.k.dtype
     for step in tl.range(chunks, disable_licm=True):
-        ds_low = as_left_operand(rounded(ds, DTYPE), BY_TOKEN)
         stage = feeding.wait_for_tiles(ring, step)
-        dz = product(ds_low, _transposed(ring.k, stage), BY_TOKEN, True)
-        do = _transposed(ring.v, stage).load(BY_TOKEN)
-        dv = product(as_left_operand(do, BY_TOKEN), ring.mixers.index(stage).permute((1, 0)), BY_TOKEN, True)
+        do, decay = _transposed(ring.v, stage).load(BY_TOKEN), feeding.decay(ring, stage, STATE)
         tail = feeding.by_token(ring, stage, records.TAIL_SCALE, BY_TOKEN)
+        ds_low = as_left_operand(rounded(ds, DTYPE), BY_TOKEN)
+        dz = product(ds_low, _transposed(ring.k, stage), BY_TOKEN, True)
+        dv = product(as_left_operand(do, BY_TOKEN), ring.mixers.index(stage).permute((1, 0)), BY_TOKEN, True)
         dz = as_left_operand(rounded(warpgroup_mma_wait(1, (dz,)) * tail, DTYPE), BY_TOKEN)
-        dv = _times_inverse_transposed(dz, ring, stage, dv, True)
-        ds *= feeding.decay(ring, stage, STATE)
-        read = as_left_operand(
-            rounded(to_float32(do) * feeding.by_token(ring, stage, records.Q_SCALE, BY_TOKEN), DTYPE), STATE
-        )
-        ds = warpgroup_mma(read, matrix(ring.q.index(stage)), ds, is_async=True)
+        q_scale = feeding.by_token(ring, stage, records.Q_SCALE, BY_TOKEN)
         k_scale = feeding.by_token(ring, stage, records.K_SCALE, BY_TOKEN)
+        keep_order()
+        dv = _times_inverse_transposed(dz, ring, stage, dv, True)
+        keep_order()
+        read = as_left_operand(rounded(to_float32(do) * q_scale, DTYPE), STATE)
+        ds = warpgroup_mma(read, matrix(ring.q.index(stage)), ds * decay, is_async=True)
         dv = warpgroup_mma_wait(1, (dv,))
         ds = warpgroup_mma(
             as_left_operand(rounded(dv * k_scale * -1.0, DTYPE), STATE), matrix(ring.k.index(stage)), ds, is_async=True
@@ -115,7 +120,7 @@ def _walk_backward(ds, ring, chunks, HAS_RESULTS: gl.constexpr):
             ring.state.store(ds_low)
             matrix(ring.result).permute((1, 0)).store(rounded(dv, DTYPE))
         ds = warpgroup_mma_wait(0, (ds,))
-        feeding.release(ring, HAS_RESULTS)
+        feeding.release(ring)
     return ds
 
 
@@ -126,14 +131,16 @@ def _walk_map(m, ring, chunks):
     BY_TOKEN: gl.constexpr = _layout(gl.num_warps(), CHUNK)
     c = gl.zeros([HEAD, HEAD], gl.float32, STATE)
     for step in tl.range(chunks, disable_licm=True):
-        m_low = as_left_operand(to_16_bits(m), BY_TOKEN)
         stage = feeding.wait_for_tiles(ring, step)
-        u = product(m_low, _transposed(ring.k, stage), BY_TOKEN, True)
-        u = warpgroup_mma_wait(0, (u,))
-        written = as_left_operand(to_16_bits(u * feeding.by_token(ring, stage, records.TAIL_SCALE, BY_TOKEN)), BY_TOKEN)
-        u = _times_inverse_transposed(written, ring, stage, u, False)
-        m *= feeding.decay(ring, stage, STATE)  # Before the first wait, this makes ptxas serialise the products.
+        tail, decay = feeding.by_token(ring, stage, records.TAIL_SCALE, BY_TOKEN), feeding.decay(ring, stage, STATE)
+        u = product(as_left_operand(to_16_bits(m), BY_TOKEN), _transposed(ring.k, stage), BY_TOKEN, True)
+        written = as_left_operand(to_16_bits(warpgroup_mma_wait(0, (u,)) * tail), BY_TOKEN)
         k, k_scale = matrix(ring.k.index(stage)), feeding.by_token(ring, stage, records.K_SCALE, BY_TOKEN)
+        keep_order()
+        u = _times_inverse_transposed(written, ring, stage, gl.zeros(written.shape, gl.float32, BY_TOKEN), False)
+        keep_order()
+        m *= decay  # Before the first wait, this makes ptxas serialise the products.
+        keep_order()
         u = warpgroup_mma_wait(0, (u,))
         m = warpgroup_mma(as_left_operand(to_16_bits(u * k_scale * -1.0), STATE), k, m, is_async=True)
         # C and M must have the same U, as in `walk_map`. Here they round alike, as they differ by a power of two.
@@ -141,7 +148,7 @@ def _walk_map(m, ring, chunks):
         c = warpgroup_mma(u, matrix(ring.v.index(stage)), c, is_async=True)
         feeding.claim_results(ring)
         m, c = warpgroup_mma_wait(0, (m, c))
-        feeding.release(ring, False)
+        feeding.release(ring)
     return m, c
 
 

@@ -17,7 +17,7 @@ from ..portable import launchers as portable
 from ..sm80 import launchers as sm80
 from ..tables import Tables
 from .copies import HEAD
-from .fused.kernel import gdn_fused_sm90
+from .fused.kernel import fused_scan_sm90
 from .gdn_gradients import gdn_gradients_sm90
 from .gdn_walk import scan_sm90, summarise_sm90
 from .kda_gradients import kda_gradients_sm90
@@ -71,21 +71,27 @@ def _scan_gdn(job: Job, scan: Scan) -> None:
     launch_scan(scan_sm90, job, scan, tiling, (*operands, *results), JOINS=scan.joins_replay, **options)
 
 
-def _prepare_and_scan_gdn(job: Job, scan: Scan) -> None:
-    if scan.reverse:  # It needs the workspace that the replay fills.
-        return _scan_gdn(job, scan._replace(joins_replay=False))
-    x, plan, work = job.x, job.plan, job.work
+KNOBS = {"rows": 128, "registers": None, "fuse": None}
+
+
+def _prepare_and_scan(job: Job, scan: Scan) -> None:
+    x, plan, unused = job.x, job.plan, job.work.scales
+    rows = 64 if plan.heads.per_channel else KNOBS["rows"]
+    g, *gate_arguments = job.gate_arguments()
     launch(
-        gdn_fused_sm90,
+        fused_scan_sm90,
         x.q.device,
-        (plan.sequences * plan.heads.HV,),
-        *(_tiles(job, tensor) for tensor in (x.q, x.k, x.v)),
-        *job.gate_arguments(),
-        _tiles(job, scan.out),
-        _rows(scan.states),
-        _rows(scan.errors),
-        *((work.mixers, work.inverses, work.scales) if scan.is_backward else (None,) * 3),
-        *(work.scales if states is None else states for states in (scan.start, scan.end)),
+        (plan.sequences * (plan.heads.HV * plan.heads.padded_value_size // rows),),
+        _tiles(job, None if scan.out is None else x.q),
+        _tiles(job, x.k),
+        _tiles(job, scan.values, rows),
+        _tiles(job, x.g) if plan.heads.per_channel else g,
+        *gate_arguments,
+        _tiles(job, scan.out, rows),
+        scan.states,
+        _rows(scan.errors, rows),
+        job.work.scales if scan.reverse else None,
+        *(unused if states is None else states for states in (scan.start, scan.end)),
         job.pool,
         job.tables.segments,
         job.tokens,
@@ -95,26 +101,15 @@ def _prepare_and_scan_gdn(job: Job, scan: Scan) -> None:
         job.scale,
         HEADS=plan.heads,
         ACT=plan.activations,
+        BV=rows,
         V_FIRST=job.v_first,
-        num_warps=8,
-        maxnreg=168,
+        REVERSE=scan.reverse,
+        JOINS=scan.joins_replay,
+        REGISTERS=KNOBS["registers"] or (152 if plan.heads.per_channel else 136),
+        num_warps=rows // 16,
+        maxnreg=128 if rows == 128 or plan.heads.per_channel else 168,
         launch_pdl=True,
     )
-
-
-def _scan_gdn_either_way(job: Job, scan: Scan) -> None:
-    """An even batch is fused. An uneven one is prepared first, and then scanned in narrow tiles."""
-    choice = job.tables.choice
-    assert choice is not None
-    even = job._replace(tables=Tables(None, choice.even_segments))
-    uneven = job._replace(tables=Tables(*choice[1:]), plan=job.plan._replace(fills_gpu=False))
-    if scan.reverse:
-        _scan_gdn(uneven, scan)
-        _prepare_and_scan_gdn(even, scan)
-    else:
-        _prepare_and_scan_gdn(even, scan)
-        portable.prepare(uneven)
-        _scan_gdn(uneven, scan)
 
 
 def _scanned(job: Job, scanned: Scanned) -> tuple[Any, ...]:
@@ -140,12 +135,13 @@ def _kda_gradients(job: Job, scanned: Scanned, found: Gradients) -> None:
 
 
 def kernel_set(plan: Plan) -> KernelSet:
+    fuses = plan.may_fuse if KNOBS["fuse"] is None else KNOBS["fuse"]
     if plan.heads.per_channel:
+        if fuses:
+            return KernelSet(None, portable.summarise, _prepare_and_scan, _kda_gradients)
         return KernelSet(functools.partial(prepare_kda, True), portable.summarise, portable.scan, _kda_gradients)
     if plan.heads.padded_value_size != HEAD.value:  # Only the scan takes other sizes.
         return KernelSet(portable.prepare, portable.summarise, _scan_gdn, sm80.kernel_set(plan).gradients)
-    if plan.may_fuse and plan.is_packed and plan.even_share < 1:
-        return KernelSet(None, _summarise_gdn, _scan_gdn_either_way, _gdn_gradients, chooses=True)
-    if plan.may_fuse:
-        return KernelSet(None, _summarise_gdn, _prepare_and_scan_gdn, _gdn_gradients)
+    if fuses:
+        return KernelSet(None, _summarise_gdn, _prepare_and_scan, _gdn_gradients)
     return KernelSet(portable.prepare, _summarise_gdn, _scan_gdn, _gdn_gradients)

@@ -1,167 +1,117 @@
-"""The fused kernel's preparation. One warp group finds a chunk's T and W in float16, as `prepare_warp.py` does.
-
-Tokens that are not ordinary (see `ordinary.py`) are then done again, with each operand in two bfloat16 terms.
-"""
+"""The fused kernel's preparing partition. A warp takes one tile of a chunk."""
 
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from .....device.hopper import fence_and_sync, named_barrier, product
-from .....device.operands import (
-    as_left_operand,
-    in_every_warp,
-    mask_columns,
-    quarters,
-    rounded,
-    to_16_bits,
-    to_float32,
-    to_shared,
-)
-from ...common.places import CHUNK
-from ...common.steps import BETA_GAIN
-from ...gluon import square
-from ...gluon.square import COLUMNS, ROWS, SQUARE
-from .shared import FREE, WRITTEN, stage_of, wait_for_keys
+from .....device.operands import in_every_warp, rounded, running_sum, to_float32
+from ...common import records
+from ...common.places import CHUNK, chunk_at
+from ...common.steps import activate_beta, activate_gate, gate_parameters, inverse_norm
+from ...common.tokens import load_raw_scalars
+from .channel_decay import kda_pairs, new_exchange
+from .keys import gdn_pairs
+from .layouts import HALF, TILE, in_tiles, of_tiles
+from .shared import meet, stage_of, wait_for_stage
+from .solve import new_scratch, solve, store_identity
 
 
-@gluon.jit
-def _terms(x, DTYPE: gl.constexpr = gl.bfloat16):
-    """`x` in 16 bits, and what the rounding took from it."""
-    high = rounded(x, DTYPE)
-    return high, rounded(x - to_float32(high), DTYPE)
+@gluon.constexpr_function
+def _by_token(warps):
+    """Of [tile, token]."""
+    return gl.BlockedLayout([1, 1], [1, 32], [warps, 1], [1, 0])
 
 
 @gluon.jit
-def _tile_product(x, y, acc):
-    """acc + x y^T."""
-    if x.dtype == gl.float32:
-        x_high, x_low = _terms(x)
-        y_high, y_low = _terms(y)
-        acc = square.times_transpose(x_high, y_low, square.times_transpose(x_low, y_high, acc))
-        acc = square.times_transpose(x_high, y_high, acc)
+def _tokens():
+    LAYOUT: gl.constexpr = _by_token(gl.num_warps())
+    tile, token = gl.arange(0, 4, gl.SliceLayout(1, LAYOUT)), gl.arange(0, TILE, gl.SliceLayout(0, LAYOUT))
+    return TILE * tile[:, None] + token[None, :]
+
+
+@gluon.jit
+def _as_rows(x):
+    return gl.convert_layout(x, gl.SliceLayout(2, of_tiles(gl.num_warps())))[:, :, None]
+
+
+@gluon.jit
+def _as_columns(x):
+    return gl.convert_layout(x, gl.SliceLayout(1, of_tiles(gl.num_warps())))[:, None, :]
+
+
+@gluon.jit
+def _load_scalars(G, Beta, at, hv, HEADS: gl.constexpr):
+    """The raw beta, and GDN's raw gate. They are loaded a chunk ahead."""
+    beta = load_raw_scalars(Beta, at, hv, _tokens())
+    return beta, beta if HEADS.per_channel else load_raw_scalars(G, at, hv, _tokens())
+
+
+@gluon.jit
+def _store_vector(vectors, step, x):
+    stage_of(vectors, step).store(x.reshape([CHUNK]))
+
+
+@gluon.jit
+def _store_record(Scales, record, prepared, step, g, beta, k_norm, q_norm, HEADS: gl.constexpr):
+    """What the gradients' kernel reads of it, with the decay over the whole chunk."""
+    gl.store(records.vector(Scales, record, records.BETA, HEADS, _tokens()), beta)
+    gl.store(records.vector(Scales, record, records.K_NORM, HEADS, _tokens()), k_norm)
+    gl.store(records.vector(Scales, record, records.Q_NORM, HEADS, _tokens()), q_norm)
+    EACH: gl.constexpr = in_every_warp(gl.num_warps())
+    if HEADS.per_channel:
+        for half in gl.static_range(2):
+            decay = 1.0
+            for tile in gl.static_range(4):
+                decay *= stage_of(prepared.decay, step).slice(HALF * (4 * half + tile), HALF).load(EACH)
+            gl.store(records.decay_of(Scales, record, HEADS) + HALF * half + gl.arange(0, HALF, EACH), decay)
     else:
-        acc = square.times_transpose(x, y, acc)
-    return acc
+        gate = running_sum(gl.convert_layout(g.reshape([CHUNK]), EACH))
+        gl.store(records.vector(Scales, record, records.GATE, HEADS, gl.arange(0, CHUNK, EACH)), gate)
 
 
 @gluon.jit
-def _invert_tiles(a):
-    """(I - a)^-1 above the diagonal, by merging blocks of 1, 2, 4 and then 8 tokens."""
-    j, i = square.in_a_tile()
-    zeros = gl.full([4, 16, 16], 0, a.dtype, square.TILES)
-    a, eye = gl.where(i > j, a, zeros), gl.where(i == j, 1.0, zeros)
-    inverse = gl.where(i == j ^ 1, a, eye)
-    transposed = _tile_product(eye, inverse, zeros)
-    for level in gl.static_range(1, 4):
-        corner = gl.where((j >> level == (i >> level) + 1) & ((j >> level) % 2 == 1), 1.0, zeros)
-        joined = _tile_product(transposed, a, zeros) * corner
-        inverse, transposed = _tile_product(inverse, joined, inverse), _tile_product(joined, inverse, transposed)
-    return inverse
-
-
-@gluon.jit
-def _decay(factors, chunk):
-    """From each writer to each reader. The limit keeps it finite where it meets the zeros below the diagonal."""
-    gates = stage_of(factors.gate, chunk)
-    return gl.exp2(gl.minimum(gates.load(COLUMNS)[None, :] - gates.load(ROWS)[:, None], 64.0))
-
-
-@gluon.jit
-def _quickly(q, k, factors, chunk, triangles, scale):
-    DTYPE: gl.constexpr = k.dtype
-    kk, kq = product(k, k.permute((1, 0)), SQUARE, True), product(k, q.permute((1, 0)), SQUARE, True)
-    writer, k_norms = gl.arange(0, CHUNK, ROWS), stage_of(factors.k_norm, chunk)
-    writing = (k_norms.load(ROWS) * stage_of(factors.beta, chunk).load(ROWS))[:, None]
-    reading = k_norms.load(COLUMNS)[None, :]
-    a = to_16_bits(warpgroup_mma_wait(1, (kk,)) * -writing * reading, HALF=True)
-    reading = stage_of(factors.q_norm, chunk).load(COLUMNS)[None, :]
-    p = to_16_bits(warpgroup_mma_wait(0, (kq,)) * (writing * BETA_GAIN) * reading, HALF=True)
-    diagonal = square.on_the_diagonal(_invert_tiles(square.diagonal_tiles(a)))
-    held, p = to_shared(diagonal), to_shared(mask_columns(p, "ge", writer))
-    fence_and_sync()
-    steps = product(as_left_operand(square.right_of_the_diagonal(a), SQUARE), held, SQUARE, True)
-    inverse = to_float32(diagonal)
-    steps = to_shared(to_16_bits(warpgroup_mma_wait(0, (steps,)), HALF=True))
-    fence_and_sync()
-    inverse = square.substitute(inverse, steps)
-    mixer = product(as_left_operand(to_16_bits(inverse, HALF=True), SQUARE), p, SQUARE, True)
-    decay = _decay(factors, chunk)
-    high, low = _terms(inverse * decay, DTYPE)
-
-    named_barrier("sync", FREE)
-    triangles.inverse.store(high)
-    triangles.remainder.store(low)
-    triangles.mixer.store(rounded(warpgroup_mma_wait(0, (mixer,)) * decay * (scale / BETA_GAIN), DTYPE))
-
-
-@gluon.jit
-def _share(terms):
-    """Both as right operands."""
-    shared = to_shared(terms[0]), to_shared(terms[1])
-    fence_and_sync()
-    return shared
-
-
-@gluon.jit
-def _add_product(acc, x, y):
-    """Each operand is a high and a low term."""
-    high, low = as_left_operand(x[0], SQUARE), as_left_operand(x[1], SQUARE)
-    return warpgroup_mma(high, y[0], warpgroup_mma(high, y[1], warpgroup_mma(low, y[0], acc)))
-
-
-@gluon.jit
-def _from_column(terms, first):
-    return mask_columns(terms[0], "ge", first), mask_columns(terms[1], "ge", first)
-
-
-@gluon.jit
-def _replace_from(first, triangle, new):
-    triangle.store(mask_columns(triangle.load(SQUARE), "lt", first) + mask_columns(new, "ge", first))
-
-
-@gluon.jit
-def _decayed_gram(k, readers, factors, chunk):
-    gram = product(k, readers.permute((1, 0)), SQUARE)
-    return gram * stage_of(factors.beta, chunk).load(ROWS)[:, None] * _decay(factors, chunk)
-
-
-@gluon.jit
-def _exactly(keys, factors, chunk, triangles, scale, irregular):
-    """The same steps for the chunk's last tokens. The decay comes first, as these keys may need it to stay in range."""
-    # The compiler cannot see that this is 0. Otherwise the quick path would keep, and spill, what both of them compute.
-    nothing = irregular >> 7
-    q, k = wait_for_keys(keys, chunk + nothing)
-    writer, zeros = gl.arange(0, CHUNK, ROWS) + nothing, gl.zeros([CHUNK, CHUNK], gl.float32, SQUARE)
-    a = -_decayed_gram(k, k, factors, chunk)
-    high, low = _terms(_invert_tiles(square.diagonal_tiles(a)))
-    held = _share((square.on_the_diagonal(high), square.on_the_diagonal(low)))
-    steps = _add_product(zeros, _terms(square.right_of_the_diagonal(a)), held)
-    steps = _share(_terms(steps))
-    inverse = to_float32(square.on_the_diagonal(high)) + to_float32(square.on_the_diagonal(low))
-    for n in gl.static_range(3):
-        inverse = _add_product(
-            inverse, _terms(quarters(inverse)[n]), (steps[0].slice(16 * n, 16), steps[1].slice(16 * n, 16))
-        )
-    first, stored = 0 * writer + CHUNK - irregular, _terms(inverse, k.dtype)
-    _replace_from(first, triangles.inverse, stored[0])
-    _replace_from(first, triangles.remainder, stored[1])
-    inverse = _terms(inverse)
-    p = _share(_from_column(_terms(_decayed_gram(k, q, factors, chunk)), writer))
-    _replace_from(first, triangles.mixer, rounded(_add_product(zeros, inverse, p) * scale, k.dtype))
-
-
-@gluon.jit
-def prepare(keys, factors, triangles, chunks, scale, ACT: gl.constexpr):
-    named_barrier("sync", WRITTEN)
-    for chunk in tl.range(chunks, disable_licm=True):
-        q, k = wait_for_keys(keys, chunk)
-        _quickly(q, k, factors, chunk, triangles, scale)
-        if not ACT.l2norm:
-            irregular = gl.max(stage_of(factors.irregular, chunk).load(in_every_warp(4)), 0)
-            if irregular > 0:
-                _exactly(keys, factors, chunk, triangles, scale, irregular)
-        fence_and_sync()
-        named_barrier("sync", WRITTEN)
-    named_barrier("sync", FREE)
+def prepare(
+    gates, Scales, raw, prepared, values, segment, scale, REVERSE: gl.constexpr, HEADS: gl.constexpr, ACT: gl.constexpr
+):
+    G, ALog, DtBias, Beta = gates
+    TOKENS: gl.constexpr = _by_token(gl.num_warps())
+    HAS_QUERIES: gl.constexpr = prepared.readers.shape[1] > 2 * CHUNK
+    scratch, exchange, hv = new_scratch(), new_exchange() if HEADS.per_channel else (), segment.hv
+    store_identity(scratch)
+    scalars = _load_scalars(G, Beta, chunk_at(segment, 0, REVERSE, HEADS)[0], hv, HEADS)
+    if not HEADS.per_channel:
+        rate, bias = gate_parameters(ALog, DtBias, hv, 0, HEADS)
+    for step in tl.range(segment.chunks, disable_licm=True):
+        at, record = chunk_at(segment, step, REVERSE, HEADS)
+        beta, g = activate_beta(scalars[0], at, _tokens(), ACT), scalars[1].to(gl.float32)
+        scalars = _load_scalars(G, Beta, chunk_at(segment, step + 1, REVERSE, HEADS)[0], hv, HEADS)
+        wait_for_stage(raw, step)
+        if HEADS.per_channel:
+            kk, qk, k_squares, q_squares = kda_pairs(raw, prepared, exchange, step, ALog, DtBias, at, hv, HEADS, ACT)
+            from_start, to_end, between = 1.0, 1.0, 1.0
+        else:
+            g = activate_gate((g, rate, bias, _tokens() < at.left), ACT)
+            gate, total = running_sum(g, 1), gl.sum(g, 1)[:, None]
+            from_start, to_end = gl.exp2(gate), gl.exp2(total - gate)
+            between = gl.exp2(_as_rows(gate) - _as_columns(gate))
+            kk, qk, k_squares, q_squares = gdn_pairs(raw, prepared, step, HEADS)
+            _store_vector(prepared.decay, step, gl.exp2(total).broadcast_to([4, TILE]))
+        k_rows, q_rows = inverse_norm(k_squares, ACT), inverse_norm(q_squares, ACT)
+        k_norm, q_norm = gl.convert_layout(k_rows, TOKENS), gl.convert_layout(q_rows, TOKENS)
+        writing = _as_columns(k_norm * beta) * between
+        _store_vector(prepared.minus_k_scale, step, -k_norm * from_start)
+        _store_vector(prepared.q_scale, step, q_norm * scale * from_start)
+        _store_vector(prepared.tail_scale, step, k_norm * beta * to_end)
+        row, column = in_tiles()
+        p = gl.where((column <= row) & HAS_QUERIES, qk * writing * (q_rows * scale)[:, :, None], 0.0)
+        solved = solve(scratch, kk * writing * -k_rows[:, :, None], p)
+        high = rounded(solved, prepared.high.dtype)
+        stage_of(prepared.high, step).store(high)
+        stage_of(prepared.low, step).store(rounded(solved - to_float32(high), high.dtype))
+        fence_async_shared()
+        meet(values, HEADS)
+        if REVERSE:
+            if segment.row == 0:
+                _store_record(Scales, record, prepared, step, g, beta, k_norm, q_norm, HEADS)
+    meet(values, HEADS)

@@ -1,142 +1,249 @@
-"""The fused kernel's scan: the steps of `gdn_walk.py`, in an order that needs fewer registers. It starts the copies."""
+"""The fused kernel's scanning partitions. Each holds some rows of the state as [values, keys], in two halves.
+
+The products over the keys use `wgmma`. Those with T and W are so small that `mma.sync` ends them sooner.
+"""
+
+from typing import Any, NamedTuple
 
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import tma, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.ampere import mma_v2
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from .....device.hopper import fence_and_sync, named_barrier, product
-from .....device.operands import as_left_operand, rounded, to_float32
-from .....runtime import compat
-from ...common.places import CHUNK, later
+from .....device.hopper import product
+from .....device.mma_sync import accumulator
+from .....device.operands import as_left_operand, joined, keep_order, rounded, to_float32
+from ...common.places import CHUNK, chunk_at
 from ...common.pool import leg_chunks, leg_row
 from ...common.states import state_entries
 from ...common.steps import headroom
-from ...gluon.square import store_triangle, whole_rows
-from ..copies import HEAD, matrix, store_chunk, store_rows
-from .factors import describe, load_gates
-from .shared import FREE, WRITTEN, stage_of, start_keys, start_values, wait_for_keys, wait_for_tiles
-
-_STATE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [8, 1], [16, 128, 16]))  # [values, keys]
-_BY_TOKEN = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [8, 1], [16, 64, 16]))  # [values, tokens]
-# Triton 3.9's ptxas copies x for each unfinished product that takes it, and there is no room for three copies.
-_OVERLAPS = gl.constexpr(compat.triton_version() < (3, 9))
+from ..copies import HEAD, matrix
+from .layouts import HALF, TILE, as_in_memory, from_memory, left_and_right, of_product, side_by_side, to_memory
+from .shared import meet, stage_of, wait_for_stage
 
 
 @gluon.jit
-def _as_row(vectors, chunk):
-    return stage_of(vectors, chunk).load(gl.SliceLayout(0, _BY_TOKEN))[None, :]
+def _entries(row, half: gl.constexpr, ROWS: gl.constexpr):
+    """The values and keys of one half of the state."""
+    o_value = gl.arange(0, ROWS, gl.SliceLayout(1, as_in_memory(ROWS)))
+    return row + o_value[:, None], HALF * half + gl.arange(0, HALF, gl.SliceLayout(0, as_in_memory(ROWS)))[None, :]
 
 
 @gluon.jit
-def _state(States, index, V_FIRST: gl.constexpr, HEADS: gl.constexpr):
-    o_value, o_key = gl.arange(0, HEAD, gl.SliceLayout(1, _STATE)), gl.arange(0, HEAD, gl.SliceLayout(0, _STATE))
-    return state_entries(States, index, o_value[:, None], o_key[None, :], V_FIRST, HEADS)
+def _load_state(States, index, row, ROWS: gl.constexpr, V_FIRST: gl.constexpr, HEADS: gl.constexpr):
+    s = ()
+    for half in gl.static_range(2):
+        o_value, o_key = _entries(row, half, ROWS)
+        p_state, m_state = state_entries(States, index, o_value, o_key, V_FIRST, HEADS)
+        s += (from_memory(gl.load(p_state, m_state, 0.0).to(gl.float32)),)
+    return s
 
 
 @gluon.jit
-def _walk(s, first, end, tensors, gates, rooms, start, first_record, HEADS: gl.constexpr, ACT: gl.constexpr):
-    """Through the chunks first:end."""
-    Q, K, V, O, States, Errors, Mixers, Inverses = tensors
-    keys, values, factors, triangles, results = rooms
-    REPLAY: gl.constexpr = O is None
-    DTYPE: gl.constexpr = keys.k.dtype
+def _store_state(States, index, row, s, V_FIRST: gl.constexpr, HEADS: gl.constexpr):
+    ROWS: gl.constexpr = s[0].shape[0]
+    for half in gl.static_range(2):
+        o_value, o_key = _entries(row, half, ROWS)
+        p_state, m_state = state_entries(States, index, o_value, o_key, V_FIRST, HEADS)
+        gl.store(p_state, to_memory(s[half]), m_state)
+
+
+@gluon.jit
+def _store_block(States, record, row, s_low, HEADS: gl.constexpr):
+    ROWS: gl.constexpr = s_low[0].shape[0]
+    p_block = States + (record.to(gl.int64) * HEADS.padded_value_size + row) * HEAD
+    for half in gl.static_range(2):
+        o_value, o_key = _entries(0, half, ROWS)
+        gl.store(p_block + (o_value * HEAD + o_key), to_memory(s_low[half]))
+
+
+@gluon.jit
+def _keys(ring, step, tile: gl.constexpr, ROWS: gl.constexpr):
+    """Both halves of the tile's keys, and with 32 ROWS of its queries."""
+    both = stage_of(ring, step)
+    return both.slice(ring.shape[1] // 8 * tile, ROWS), both.slice(ring.shape[1] // 8 * (4 + tile), ROWS)
+
+
+@gluon.jit
+def _start_reading(s_low, keys):
+    LAYOUT: gl.constexpr = of_product(s_low[0].shape[0], keys[0].shape[0])
+    read = product(as_left_operand(s_low[0], LAYOUT), keys[0].permute((1, 0)), LAYOUT, True)
+    return warpgroup_mma(as_left_operand(s_low[1], LAYOUT), keys[1].permute((1, 0)), read, is_async=True)
+
+
+@gluon.jit
+def _start_writing(s, written, keys):
+    written = as_left_operand(written, of_product(written.shape[0], HALF))
+    return warpgroup_mma(written, keys[0], s[0], is_async=True), warpgroup_mma(written, keys[1], s[1], is_async=True)
+
+
+@gluon.jit
+def _load_decay(prepared, step, tile: gl.constexpr, HEADS: gl.constexpr):
+    """For each half of the state."""
+    ROWS: gl.constexpr = 16 * gl.num_warps()
+    decays, halves = stage_of(prepared.decay, step), ()
+    if HEADS.per_channel:
+        for half in gl.static_range(2):
+            decay = decays.slice(HALF * (4 * half + tile), HALF).load(gl.SliceLayout(0, as_in_memory(ROWS)))
+            halves += (from_memory(decay[None, :].broadcast_to([ROWS, HALF])),)
+    else:
+        decay = decays.slice(TILE * tile, 1).load(gl.SliceLayout(0, of_product(ROWS, HALF)))[None, :]
+        halves = decay, decay
+    return halves
+
+
+class _Operands(NamedTuple):
+    """What a tile's small steps take from shared memory."""
+
+    v: Any
+    high: Any
+    low: Any
+    mixer: Any
+    minus_k_scale: Any
+    q_scale: Any
+    tail_scale: Any
+
+
+@gluon.jit
+def _by_token(vectors, step, tile: gl.constexpr):
+    row = stage_of(vectors, step).slice(TILE * tile, TILE)
+    return row.load(gl.SliceLayout(0, accumulator(gl.num_warps())))[None, :]
+
+
+@gluon.jit
+def _triangle(ring, step, number: gl.constexpr, REVERSE: gl.constexpr):
+    triangle = stage_of(ring, step).slice(TILE * number, TILE)
+    return (triangle if REVERSE else triangle.permute((1, 0))).load(gl.DotOperandLayout(1, accumulator(gl.num_warps()), 2))
+
+
+@gluon.jit
+def _load_operands(prepared, values, step, tile: gl.constexpr, REVERSE: gl.constexpr):
+    v = matrix(stage_of(values.v, step)).slice(TILE * tile, TILE)
+    return _Operands(
+        v.permute((1, 0)).load(accumulator(gl.num_warps())),
+        _triangle(prepared.high, step, tile, REVERSE),
+        _triangle(prepared.low, step, tile, REVERSE),
+        _triangle(prepared.high, step, 4 + tile, REVERSE),
+        _by_token(prepared.minus_k_scale, step, tile),
+        _by_token(prepared.q_scale, step, tile),
+        _by_token(prepared.tail_scale, step, tile),
+    )
+
+
+@gluon.jit
+def _as_small(x):
+    return gl.convert_layout(x, accumulator(gl.num_warps()), assert_trivial=True)
+
+
+@gluon.jit
+def _times(x, triangle, acc=None):
+    SMALL: gl.constexpr = accumulator(gl.num_warps())
+    return mma_v2(as_left_operand(x, SMALL), triangle, gl.zeros(x.shape, gl.float32, SMALL) if acc is None else acc)
+
+
+@gluon.jit
+def _forward(read, given, REPLAY: gl.constexpr):
+    """From what the keys and queries `read` of the state: what the tile writes, and its outputs or its errors."""
+    DTYPE: gl.constexpr = given.v.dtype
     SHRINK: gl.constexpr = headroom(DTYPE, REPLAY)
-    hv = first_record % HEADS.HV
-    raw = load_gates(gates, later(start, first + 1), hv)
-    s *= 1 / SHRINK
-    for chunk in tl.range(first, end, disable_licm=True):
-        if chunk + 1 < gl.cdiv(start.left, CHUNK):
-            describe(gates, raw, keys, factors, start, chunk + 1, first_record, HEADS, ACT)
-        raw = load_gates(gates, later(start, chunk + 2), hv)
-        k, record = wait_for_keys(keys, chunk)[1], first_record + chunk * HEADS.HV
-        s_low = as_left_operand(rounded(s, DTYPE), _BY_TOKEN)
-        if REPLAY:
-            tma.store_wait(0)
-            tl.debug_barrier()
-            results.state.store(s_low)
-            fence_and_sync()
-            store_rows(States, record, results.state)
-        x = product(s_low, k.permute((1, 0)), _BY_TOKEN, True)
-        s *= stage_of(factors.decay, chunk).slice(0, 1).load(gl.SliceLayout(0, _STATE))[None, :]
-        x = warpgroup_mma_wait(0, (x,))
-        wait_for_tiles(values, chunk)
-        named_barrier("sync", WRITTEN)
-        v = to_float32(matrix(stage_of(values.v, chunk)).permute((1, 0)).load(_BY_TOKEN))
-        x = as_left_operand(rounded(v * (1 / SHRINK) + x * _as_row(factors.minus_k_scale, chunk), DTYPE), _BY_TOKEN)
-        if not REPLAY:
-            tma.store_wait(0)
-            tl.debug_barrier()
-            q = wait_for_keys(keys, chunk)[0]  # A wait keeps ptxas from starting on o while x fills the registers.
-            o = product(s_low, q.permute((1, 0)), _BY_TOKEN)
-        if REPLAY:
-            store_triangle(Inverses, 2 * record, triangles.inverse.load(whole_rows(8)))
-            store_triangle(Inverses, 2 * record + 1, triangles.remainder.load(whole_rows(8)))
-            store_triangle(Mixers, record, triangles.mixer.load(whole_rows(8)))
-        # From here on, each product runs while the threads work on the result of the one before it.
-        z = warpgroup_mma(
-            x, triangles.inverse, product(x, triangles.remainder, _BY_TOKEN, _OVERLAPS), is_async=_OVERLAPS
-        )
-        if not REPLAY:
-            o = warpgroup_mma(x, triangles.mixer, o * _as_row(factors.q_scale, chunk), is_async=True)
-        if _OVERLAPS:
-            z = warpgroup_mma_wait(0 if REPLAY else 1, (z,))
-        if REPLAY:
-            results.result.store(rounded(z, DTYPE))
-        written = as_left_operand(rounded(z * _as_row(factors.tail_scale, chunk), DTYPE), _STATE)
-        s = warpgroup_mma(written, k, s, is_async=True)
-        if not REPLAY:
-            o = warpgroup_mma_wait(1, (o,))
-        tl.debug_barrier()  # Only racecheck needs this.
-        named_barrier("arrive", FREE)
-        if not REPLAY:
-            matrix(results.result).permute((1, 0)).store(rounded(o * SHRINK, DTYPE))
-        s = warpgroup_mma_wait(0, (s,))
-        fence_and_sync()
-        if REPLAY:
-            store_rows(Errors, record, results.result)
-        else:
-            store_chunk(O, later(start, chunk), hv, results.result)
-        start_keys(Q, K, keys, start, chunk + keys.k.shape[0], hv // (HEADS.HV // HEADS.H))
-        start_values(V, values, start, chunk + values.v.shape[0], hv)
-    return s * SHRINK
+    v = to_float32(given.v) * (1 / SHRINK)
+    x = warpgroup_mma_wait(0, (read,))
+    if not REPLAY:
+        x, o = left_and_right(x)
+    x = rounded(v + _as_small(x) * given.minus_k_scale, DTYPE)
+    z = _times(x, given.high, _times(x, given.low))
+    result = z if REPLAY else _times(x, given.mixer, _as_small(o) * given.q_scale) * SHRINK
+    return rounded(z * given.tail_scale, DTYPE), rounded(result, DTYPE)
 
 
 @gluon.jit
-def scan_sequence(
-    tensors,
-    gates,
+def _backward(read, given):
+    """What the keys and the queries add to the state's gradient, side by side; and the values' gradient."""
+    DTYPE: gl.constexpr = given.v.dtype
+    by_queries, dv = rounded(to_float32(given.v) * given.q_scale, DTYPE), _times(given.v, given.mixer)
+    dz = rounded(_as_small(warpgroup_mma_wait(0, (read,))) * given.tail_scale, DTYPE)
+    dv = _times(dz, given.high, _times(dz, given.low, dv))
+    return side_by_side(rounded(dv * given.minus_k_scale, DTYPE), by_queries), rounded(dv, DTYPE)
+
+
+@gluon.jit
+def _walk(s, first, end, States, prepared, values, segment, REVERSE: gl.constexpr, HEADS: gl.constexpr):
+    """Through the steps first:end. A load from shared memory waits for every `wgmma` before it, so a tile's are made
+    at the end of the tile before. KDA has registers only for its decay there."""
+    DTYPE: gl.constexpr = values.v.dtype
+    REPLAY: gl.constexpr = States is not None and not REVERSE
+    SHRINK: gl.constexpr = headroom(DTYPE, States is not None)
+    EARLY: gl.constexpr = not HEADS.per_channel
+    s = s[0] * (1 / SHRINK), s[1] * (1 / SHRINK)
+    for step in tl.range(first, end, disable_licm=True):
+        meet(values, HEADS)
+        wait_for_stage(values, step)
+        decay, results = _load_decay(prepared, step, 3 * REVERSE, HEADS), ()
+        if EARLY:
+            given = _load_operands(prepared, values, step, 3 * REVERSE, REVERSE)
+        for n in gl.static_range(4):
+            s_low = rounded(s[0], DTYPE), rounded(s[1], DTYPE)
+            if n == 0 and States is not None:
+                _store_block(States, chunk_at(segment, step, REVERSE, HEADS)[1], segment.row, s_low, HEADS)
+            if REVERSE:
+                read = _start_reading(s_low, _keys(prepared.writers, step, 3 - n, TILE))
+            else:
+                read = _start_reading(s_low, _keys(prepared.readers, step, n, TILE if REPLAY else 2 * TILE))
+            keep_order()
+            s = s[0] * decay[0], s[1] * decay[1]
+            if not EARLY:
+                given = _load_operands(prepared, values, step, 3 - n if REVERSE else n, REVERSE)
+            keep_order()
+            if REVERSE:
+                written, result = _backward(read, given)
+                s = _start_writing(s, written, _keys(prepared.readers, step, 3 - n, 2 * TILE))
+            else:
+                written, result = _forward(read, given, REPLAY)
+                s = _start_writing(s, written, _keys(prepared.writers, step, n, TILE))
+            results = (result,) + results if REVERSE else results + (result,)
+            if n < 3:
+                decay = _load_decay(prepared, step, 2 - n if REVERSE else n + 1, HEADS)
+                if EARLY:
+                    given = _load_operands(prepared, values, step, 2 - n if REVERSE else n + 1, REVERSE)
+            else:
+                target = stage_of(values.results, step)
+                (target if REPLAY else matrix(target).permute((1, 0))).store(_as_small(joined(results)))
+            keep_order()
+            s = warpgroup_mma_wait(0, s)
+            s = s[0], s[1]
+    return s[0] * SHRINK, s[1] * SHRINK
+
+
+@gluon.jit
+def scan(
+    States,
     ends,
     legs,
-    rooms,
-    start,
-    first_record,
-    HEADS: gl.constexpr,
-    ACT: gl.constexpr,
+    prepared,
+    values,
+    segment,
+    REVERSE: gl.constexpr,
     V_FIRST: gl.constexpr,
+    HEADS: gl.constexpr,
 ):
-    """In a pool there are `legs`. The backward's replay has no O among its `tensors`."""
+    """In a pool there are `legs`. Only a backward pass has States."""
     Start, End, index, has_start, has_end = ends
-    s, chunks = gl.zeros([HEAD, HEAD], gl.float32, _STATE), gl.cdiv(start.left, CHUNK)
-    if chunks > 0:
-        raw = load_gates(gates, start, first_record % HEADS.HV)
-        describe(gates, raw, rooms[0], rooms[2], start, 0, first_record, HEADS, ACT)
-    named_barrier("sync", WRITTEN)
+    ROWS: gl.constexpr = values.v.shape[-1]
+    zeros = gl.zeros([ROWS, HALF], gl.float32, of_product(ROWS, HALF))
+    s = zeros, zeros
     if has_start:  # Under a mask instead, the offsets would be kept for the end.
-        p_start, m_start = _state(Start, index, V_FIRST, HEADS)
-        s = gl.load(p_start, m_start, 0.0).to(gl.float32)
-    named_barrier("arrive", FREE)
+        s = _load_state(Start, index, segment.row, ROWS, V_FIRST, HEADS)
     if len(legs) == 0:
-        s = _walk(s, 0, chunks, tensors, gates, rooms, start, first_record, HEADS, ACT)
+        s = _walk(s, 0, segment.chunks, States, prepared, values, segment, REVERSE, HEADS)
+        meet(values, HEADS)
         if has_end:
-            p_state, m_state = _state(End, index, V_FIRST, HEADS)
-            gl.store(p_state, s, m_state)
+            _store_state(End, index, segment.row, s, V_FIRST, HEADS)
     else:
         for leg in tl.range(legs.first, 2, disable_licm=True):
-            first, end = leg_chunks(legs, leg, chunks)
-            s = _walk(s, first, end, tensors, gates, rooms, start, first_record, HEADS, ACT)
+            first, end = leg_chunks(legs, leg, segment.chunks)
+            s = _walk(s, first, end, States, prepared, values, segment, REVERSE, HEADS)
             target, writes = leg_row(End, legs, leg)
             if writes:
-                p_state, m_state = _state(target, index, V_FIRST, HEADS)
-                gl.store(p_state, s, m_state)
-    tma.store_wait(0)
+                _store_state(target, index, segment.row, s, V_FIRST, HEADS)
+        meet(values, HEADS)

@@ -2,10 +2,10 @@
 
 | barrier | arrives | waits | means |
 | --- | --- | --- | --- |
-| a stage's mbarrier in `Keys` | TMA | both | q and k of that chunk have come |
+| a stage's mbarrier in `Raw` | TMA | the preparation | q, k and KDA's gate have come |
 | a stage's mbarrier in `Values` | TMA | the scan | v has come |
-| WRITTEN | | both | `Triangles` has this chunk's, and `Factors` the next chunk's |
-| FREE | the scan | the preparation | `Triangles` may be written again |
+| `hand_back_raw` | | the preparation, the feeder | that stage of `Raw` has been read |
+| `meet` | | all | this step's chunk is prepared, and the results of the step before are there |
 """
 
 from typing import Any, NamedTuple
@@ -14,92 +14,105 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 
+from .....device.hopper import named_barrier
 from .....device.operands import MATRIX, VECTOR
-from ...common.places import CHUNK, later
-from ..copies import TILE_BYTES, load_chunk, matrix
+from ...common.places import CHUNK
+from ...sm80.copies import NARROW
+from ..copies import HEAD, allocate, new_barriers
+from .layouts import HALF, TILE
 
-WRITTEN, FREE = gl.constexpr(8), gl.constexpr(9)
+_RAW_IS_READ, _MEETING = gl.constexpr(8), gl.constexpr(9)
 
 
-class Keys(NamedTuple):
-    """Each field has a tile or an mbarrier for each stage."""
+class Raw(NamedTuple):
+    """Each has a chunk for each stage. One that a call lacks is another name for `k`."""
 
     q: Any
     k: Any
+    g: Any
     barriers: Any
+
+
+class Prepared(NamedTuple):
+    """What the scan reads, in two stages. The first two have all of one half of the channels above the other half."""
+
+    readers: Any  # For each tile, its 16 keys and then its 16 queries. KDA's have their decay from the tile's start.
+    writers: Any  # KDA's keys, with their decay to the tile's end. GDN's are its readers.
+    decay: Any  # Of each tile: KDA's for each channel, and GDN's once for each token.
+    high: Any  # The four tiles of T, and then those of W.
+    low: Any  # What the rounding took from them.
+    minus_k_scale: Any  # These three are as in `records.py`, within a tile. KDA's have no decay.
+    q_scale: Any
+    tail_scale: Any
 
 
 class Values(NamedTuple):
     v: Any
     barriers: Any
+    results: Any  # Another name for `v`, but for the replay's errors, which are transposed.
 
 
-class Factors(NamedTuple):
-    """For each of two chunks, a number for each token. The scan reads the first four: see `records.py`."""
-
-    minus_k_scale: Any  # The scan would spend an instruction on each entry's sign.
-    q_scale: Any
-    tail_scale: Any
-    decay: Any  # Of the whole chunk.
-    beta: Any
-    k_norm: Any  # 0 for a token that is not ordinary, like the next.
-    q_norm: Any
-    gate: Any
-    irregular: Any  # In int32. The largest is the count of `ordinary.py`.
-
-
-class Triangles(NamedTuple):
-    inverse: Any
-    remainder: Any
-    mixer: Any
-
-
-class Results(NamedTuple):
-    result: Any  # A chunk of O, or in the replay of the errors.
-    state: Any  # Only the replay uses it.
+@gluon.constexpr_function
+def preparing_warps(per_channel):
+    """One for each tile, or in KDA for each half of a tile's channels."""
+    return 8 if per_channel else 4
 
 
 @gluon.jit
-def new_factors():
-    vectors = ()
-    for _ in gl.static_range(8):
-        vectors += (gl.allocate_shared_memory(gl.float32, [2, CHUNK], VECTOR),)
-    return Factors(*vectors, gl.allocate_shared_memory(gl.int32, [2, CHUNK], VECTOR))
+def new_raw(Q, K, G, HEADS: gl.constexpr):
+    STAGES: gl.constexpr = 1 if HEADS.per_channel else 2
+    k = allocate(K, STAGES)
+    q, g = k, k
+    if Q is not None:
+        q = allocate(Q, STAGES)
+    if HEADS.per_channel:
+        g = allocate(G, STAGES)
+    return Raw(q, k, g, new_barriers(STAGES))
 
 
 @gluon.jit
-def new_triangle(K):
-    return gl.allocate_shared_memory(K.dtype, [CHUNK, CHUNK], MATRIX)
+def _new_vectors(SIZE: gl.constexpr = CHUNK):
+    return gl.allocate_shared_memory(gl.float32, [2, SIZE], VECTOR)
 
 
 @gluon.jit
-def stage_of(ring, chunk):
-    return ring.index(chunk % ring.shape[0])
+def new_prepared(Q, K, HEADS: gl.constexpr):
+    readers = gl.allocate_shared_memory(K.dtype, [2, (2 if Q is None else 4) * CHUNK, HALF], MATRIX)
+    writers, decay = readers, _new_vectors(4 * HEAD if HEADS.per_channel else CHUNK)
+    if HEADS.per_channel:
+        writers = gl.allocate_shared_memory(K.dtype, [2, 2 * CHUNK, HALF], MATRIX)
+    high = gl.allocate_shared_memory(K.dtype, [2, 2 * CHUNK, TILE], NARROW)
+    low = gl.allocate_shared_memory(K.dtype, [2, 2 * CHUNK, TILE], NARROW)
+    return Prepared(readers, writers, decay, high, low, _new_vectors(), _new_vectors(), _new_vectors())
 
 
 @gluon.jit
-def wait_for_tiles(ring, chunk):
-    """In `Keys` or in `Values`."""
-    mbarrier.wait(stage_of(ring.barriers, chunk), chunk // ring[0].shape[0] & 1)
+def new_values(V, Errors, HEADS: gl.constexpr):
+    STAGES: gl.constexpr = 2 if HEADS.per_channel else 3
+    v = allocate(V, STAGES)
+    results = v
+    if Errors is not None:
+        results = allocate(Errors, 2)
+    return Values(v, new_barriers(STAGES), results)
 
 
 @gluon.jit
-def wait_for_keys(keys, chunk):
-    """Returns q and k."""
-    wait_for_tiles(keys, chunk)
-    return matrix(stage_of(keys.q, chunk)), matrix(stage_of(keys.k, chunk))
+def stage_of(ring, step):
+    return ring.index(step % ring.shape[0])
 
 
 @gluon.jit
-def start_keys(Q, K, keys, start, chunk, h):
-    at, barrier = later(start, chunk), stage_of(keys.barriers, chunk)
-    mbarrier.expect(barrier, 2 * TILE_BYTES, pred=at.left > 0)
-    load_chunk(Q, at, h, barrier, stage_of(keys.q, chunk))
-    load_chunk(K, at, h, barrier, stage_of(keys.k, chunk))
+def wait_for_stage(ring, step):
+    """In `Raw` or in `Values`."""
+    mbarrier.wait(stage_of(ring.barriers, step), step // ring[0].shape[0] & 1)
 
 
 @gluon.jit
-def start_values(V, values, start, chunk, hv):
-    at, barrier = later(start, chunk), stage_of(values.barriers, chunk)
-    mbarrier.expect(barrier, TILE_BYTES, pred=at.left > 0)
-    load_chunk(V, at, hv, barrier, stage_of(values.v, chunk))
+def meet(values, HEADS: gl.constexpr):
+    WARPS: gl.constexpr = values.v.shape[-1] // 16 + preparing_warps(HEADS.per_channel) + 1
+    named_barrier("sync", _MEETING, gl.constexpr(32 * WARPS))
+
+
+@gluon.jit
+def hand_back_raw(HOW: gl.constexpr, HEADS: gl.constexpr):
+    named_barrier(HOW, _RAW_IS_READ, gl.constexpr(32 * (preparing_warps(HEADS.per_channel) + 1)))
