@@ -67,6 +67,27 @@ def joined(parts):
     return x.permute((0, 2, 3, 1)).reshape([x.shape[0], 64])
 
 
+@gluon.jit
+def stacked(upper, lower):
+    """Of [tiles, rows, columns]: each tile of one above that of the other."""
+    return gl.join(upper, lower).permute((0, 3, 1, 2)).reshape([upper.shape[0], 2 * upper.shape[1], upper.shape[2]])
+
+
+@gluon.jit
+def unstacked(x):
+    return gl.split(x.reshape([x.shape[0], 2, x.shape[1] // 2, x.shape[2]]).permute((0, 2, 3, 1)))
+
+
+@gluon.jit
+def side_by_side(left, right):
+    return gl.join(left, right).permute((0, 2, 1)).reshape([left.shape[0], 2 * left.shape[1]])
+
+
+@gluon.jit
+def left_and_right(x):
+    return gl.split(x.reshape([x.shape[0], 2, x.shape[1] // 2]).permute((0, 2, 1)))
+
+
 @gluon.constexpr_function
 def _splits_columns(layout):
     return getattr(layout, "warps_per_cta", [1, 1])[1] == 2

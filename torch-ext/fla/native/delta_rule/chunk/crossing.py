@@ -104,12 +104,11 @@ def finish_backward(
         return pipeline.backward(call, d_o, d_final, None)
     kernels, job, kept = _with(call, saved)
     d_o, d_final = pipeline.output_gradient(d_o, job.x.v), pipeline.dense_state(d_final)
-    scan = pipeline.reversing(
-        job, d_o, d_final, split.starts_of(job, Summary(offsets, None, d_o, 0), kept.maps, d_final)
-    )
-    kernels.scan(job, scan)
-    found = pipeline.gradients_from(kernels, job, Scanned(d_o, scan.out, errors, states, scan.states))
-    return pipeline.by_input(job.x, job.plan, found, scan.out, None)
+    d_starts = split.starts_of(job, Summary(offsets, None, d_o, 0), kept.maps, d_final)
+    (found, d_v, _), d_states = pipeline.new_gradients(job), pipeline.new_blocks(job, job.plan.heads.padded_key_size)
+    kernels.scan(job, Scan(d_o, d_final, d_starts, out=d_v, states=d_states, reverse=True))
+    kernels.gradients(job, Scanned(d_o, d_v, errors, states, d_states), found)
+    return pipeline.by_input(job.x, job.plan, found, d_v, None)
 
 
 def chain_slots(card: Hardware, constants: Tensor, maps: Tensor, states: Tensor, reverse: bool) -> None:

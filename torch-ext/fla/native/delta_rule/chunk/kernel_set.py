@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...runtime.launch import launch
 from ..call import Inputs
-from .arguments import strided
+from .arguments import is_addressable, strided
 from .common.pool import Pool
 from .common.states import Scanned
 from .plan import Plan
@@ -53,7 +53,7 @@ class Scan(NamedTuple):
     states: Tensor | None = None  # One for each chunk: in the caller's layout, or in a backward pass as dense blocks.
     errors: Tensor | None = None  # Z^T, from the backward's replay.
     reverse: bool = False
-    joins_replay: bool = False  # Nothing is launched between the replay and this, so the two may run at once.
+    joins: bool = False  # The last launch was a scan whose results this one does not need, so the two may run at once.
 
     @property
     def is_backward(self) -> bool:
@@ -80,11 +80,11 @@ class Gradients(NamedTuple):
 class KernelSet(NamedTuple):
     """Each stage launches kernels that write into the tensors which it is given."""
 
-    prepare: Callable[[Job], None] | None  # None where the forward scan fills the workspace, and only for a backward.
+    prepare: Callable[[Job], None] | None  # None where the scans prepare as they go.
     summarise: Callable[[Job, Summary], None]
     scan: Callable[[Job, Scan], None]
     gradients: Callable[[Job, Scanned, Gradients], None]
-    chooses: bool = False  # The scan needs a workspace, and the `Choice` of a packed call's tables.
+    sets_apart: bool = False  # The scan takes a packed call's stragglers from a table of their own.
 
 
 class Tiling(NamedTuple):
@@ -93,6 +93,11 @@ class Tiling(NamedTuple):
     rows: int  # Of the state, in one program.
     stages: int
     warps: int
+
+
+def is_read_in_place(x: Inputs) -> bool:
+    """Whether a scan copies none of these first. A copy's launch would come between two scans that are to join."""
+    return all(is_addressable(tensor) for tensor in x.by_token if tensor.ndim == 4)
 
 
 def launch_scan(kernel: Any, job: Job, scan: Scan, tiling: Tiling, tensors: Sequence[Any], **options: Any) -> None:

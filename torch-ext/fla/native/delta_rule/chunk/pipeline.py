@@ -11,11 +11,11 @@ from torch import Tensor
 
 from ...runtime.eager import dense
 from ..call import DeltaCall, Inputs, Result, Variant
-from . import float16, split, workspace
+from . import float16, rounds, split, workspace
 from .arguments import is_addressable
 from .common.pool import Pool
 from .common.states import Scanned
-from .kernel_set import Gradients, Job, KernelSet, Scan
+from .kernel_set import Gradients, Job, KernelSet, Scan, is_read_in_place
 from .plan import CHUNK, Plan, make_plan
 from .portable import launchers as portable
 from .support import takes_hoppers_set
@@ -74,8 +74,8 @@ def new_job(call: DeltaCall, x: Inputs, plan: Plan, tables: Tables, work: Worksp
 
 
 def prepared(kernels: KernelSet, call: DeltaCall, x: Inputs, plan: Plan, pool: Pool | None = None) -> Job:
-    work = workspace.allocate(plan, x.q, is_used=kernels.prepare is not None or kernels.chooses or plan.backward)
-    tables = make_tables(plan, x.cu_seqlens, x.q.shape[1], None if pool is None else pool.handover, kernels.chooses)
+    work = workspace.allocate(plan, x.q, kernels.prepare is None)
+    tables = make_tables(plan, x.cu_seqlens, x.q.shape[1], None if pool is None else pool.handover, kernels.sets_apart)
     job = new_job(call, x, plan, tables, work)._replace(pool=pool)
     if kernels.prepare is not None:
         kernels.prepare(job)
@@ -124,32 +124,28 @@ def in_place(call: DeltaCall, handover: Tensor, o: Tensor) -> None:
     kernels.scan(job, Scan(x.v, pool, split.forward_starts(kernels, job)[0], end=pool, out=o))
 
 
-def _by_record(job: Job, columns: int) -> Tensor:
+def new_blocks(job: Job, columns: int) -> Tensor:
     """A block of rows for each record, one for each value."""
     heads = job.plan.heads
     return job.x.v.new_empty((job.plan.chunks * (heads.HV * heads.padded_value_size), columns))
 
 
 def replaying(job: Job, starts: Tensor | None) -> Scan:
-    states, errors = _by_record(job, job.plan.heads.padded_key_size), _by_record(job, CHUNK)
+    states, errors = new_blocks(job, job.plan.heads.padded_key_size), new_blocks(job, CHUNK)
     return Scan(job.x.v, job.x.initial_state, starts, states=states, errors=errors)
 
 
-def reversing(job: Job, d_o: Tensor, d_final: Tensor | None, d_starts: Tensor | None) -> Scan:
-    d_initial = None if job.x.initial_state is None else job.new_states(job.plan.sequences)
-    d_v, d_states = d_o.new_empty(d_o.shape), _by_record(job, job.plan.heads.padded_key_size)
-    return Scan(d_o, d_final, d_starts, end=d_initial, out=d_v, states=d_states, reverse=True)
-
-
-def gradients_from(kernels: KernelSet, job: Job, scanned: Scanned) -> Gradients:
+def new_gradients(job: Job) -> float16.Found:
     x, plan, heads, sums = job.x, job.plan, job.plan.heads, None
     if plan.activations.gate:  # Packing leaves slots unused.
         shape = plan.chunks, heads.HV, 2, heads.padded_key_size if heads.per_channel else 1
         sums = (x.v.new_zeros if job.plan.is_packed else x.v.new_empty)(shape, dtype=torch.float32)
-    d_q, d_k, d_g, d_beta = (tensor.new_empty(tensor.shape) for tensor in (x.q, x.k, x.g, x.beta))
-    found = Gradients(d_q, d_k, d_g, d_beta, sums)
-    kernels.gradients(job, scanned, found)
-    return found
+    d_q, d_k, d_v, d_g, d_beta = (tensor.new_empty(tensor.shape) for tensor in x.by_token)
+    return (
+        Gradients(d_q, d_k, d_g, d_beta, sums),
+        d_v,
+        None if x.initial_state is None else job.new_states(plan.sequences),
+    )
 
 
 def _backward(
@@ -164,13 +160,20 @@ def _backward(
         job = new_job(call, x, plan, Tables(saved.chunk_table, saved.segment_table), work)
         starts, maps = saved.starts, saved.maps
     d_starts = split.reverse_starts(kernels, job, maps, d_o, d_final)
-    replay, reverse = replaying(job, starts), reversing(job, d_o, d_final, d_starts)
-    kernels.scan(job, replay)
-    copies_nothing = all(map(is_addressable, (x.q, x.k, x.v, d_o)))
-    kernels.scan(job, reverse._replace(joins_replay=copies_nothing))
-    d_v, d_initial = reverse.out, reverse.end
-    assert d_v is not None
-    found = gradients_from(kernels, job, Scanned(d_o, d_v, replay.errors, replay.states, reverse.states))
+    found, d_v, d_initial = new_gradients(job)
+    sizes = rounds.round_sizes(kernels, plan)
+    jobs, by_sequence = rounds.jobs_of(job, sizes), rounds.divided((d_o, d_final, d_v, d_initial, *found[:4]), sizes)
+    by_chunk = rounds.divided((found.parameter_sums,), [each.plan.chunks for each in jobs])
+    replay, d_states = replaying(jobs[0], starts), new_blocks(jobs[0], plan.heads.padded_key_size)
+    copies_nothing = is_read_in_place(x) and is_addressable(d_o)
+    for own, (own_d_o, own_d_final, own_d_v, own_d_initial, *others), sums in zip(
+        jobs, by_sequence, by_chunk, strict=True
+    ):
+        kernels.scan(own, replay._replace(values=own.x.v, start=own.x.initial_state))
+        reverse = Scan(own_d_o, own_d_final, d_starts, end=own_d_initial, out=own_d_v, states=d_states, reverse=True)
+        kernels.scan(own, reverse._replace(joins=copies_nothing))
+        scanned = Scanned(own_d_o, own_d_v, replay.errors, replay.states, d_states)
+        kernels.gradients(own, scanned, Gradients(*others, *sums))
     by_token = found.d_q, found.d_k, d_v, found.d_g, found.d_beta
     clear_padding(plan, x.cu_seqlens, by_token, d_initial, found.parameter_sums)
     return found, d_v, d_initial

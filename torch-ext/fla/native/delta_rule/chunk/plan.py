@@ -61,10 +61,10 @@ class Plan(NamedTuple):
         return self.summaries > 0
 
     @property
-    def even_share(self) -> float:
-        """If one sequence has more of a packed call's chunks, the fused kernel would be left waiting for it. A scan
-        that is prepared beforehand does 1.4 times the work, but takes less than half as long for each step."""
-        return 1.5 * self.heads.HV / self.hardware.sm_count
+    def straggler_share(self) -> float:
+        """A sequence with more than this share of a packed batch's chunks is a *straggler*: it would keep half of the GPU
+        waiting. All of a batch's stragglers can be scanned at once in narrow tiles."""
+        return 2 * self.heads.HV / self.hardware.sm_count
 
     @property
     def terms(self) -> int:
@@ -131,15 +131,16 @@ def make_plan(call: DeltaCall, backward: bool = False, in_place: bool = False, c
         if summaries:  # Only a sequence longer than a segment is split, however many short or empty ones there are.
             summaries = segments + min(sequences, segments - 1) - 1
         slots, segments = chunks + sequences - 1, segments + sequences - 1
-    fills_gpu = _override.fills_gpu
-    if fills_gpu is None:
-        # A server's batch of many short sequences is mostly decode steps, which do not come here.
-        walks = 1 if in_place and x.cu_seqlens is not None and _SHORTEST_PROMPT * sequences > T else sequences
-        fills_gpu = may_split or walks * HV * (heads.padded_value_size // 64) > card.sm_count
-    # Fusing pays only on a full GPU, and rounds differently. Without the time split, the batch may change no bit.
-    may_fuse = (
-        fills_gpu and options.time_split and not (may_split or crosses) and not options.return_intermediate_states
-    )
+    # A server's batch of many short sequences is mostly decode steps, which do not come here.
+    walks = 1 if in_place and x.cu_seqlens is not None and _SHORTEST_PROMPT * sequences > T else sequences
+    narrow_tiles = walks * (HV * heads.padded_value_size // 64)
+    fills_gpu = may_split or narrow_tiles > card.sm_count
+    # A fused kernel prepares only on the SMs that scan, and so needs most of them.
+    is_busy = 4 * narrow_tiles > 3 * card.sm_count
+    if _override.fills_gpu is not None:
+        fills_gpu = is_busy = _override.fills_gpu
+    # Fusing rounds differently. Without the time split, the batch may change no bit.
+    may_fuse = is_busy and options.time_split and not (may_split or crosses or options.return_intermediate_states)
     counts = sequences, slots, span, segments, summaries
     facts = may_split, may_fuse, fills_gpu, options.l2norm, x.cu_seqlens is not None, backward
     return Plan(heads, activations, card, x.q.dtype, *counts, *facts)

@@ -13,24 +13,16 @@ from .common.places import TABLE_FIELDS
 from .plan import Plan
 
 
-class Choice(NamedTuple):
-    """The host cannot see the lengths, so it launches two kinds of kernel, and the device empties one kind's tables."""
-
-    even_segments: Tensor
-    uneven_chunks: Tensor
-    uneven_segments: Tensor
-
-
 class Tables(NamedTuple):
     """All are None unless the call is packed."""
 
     chunks: Tensor | None = None
     segments: Tensor | None = None
-    choice: Choice | None = None
+    stragglers: Tensor | None = None  # The rows that the table of segments then leaves out: see `Plan.straggler_share`.
 
 
 def make_tables(
-    plan: Plan, cu_seqlens: Tensor | None, tokens: int, handover: Tensor | None = None, chooses: bool = False
+    plan: Plan, cu_seqlens: Tensor | None, tokens: int, handover: Tensor | None = None, sets_apart: bool = False
 ) -> Tables:
     if cu_seqlens is None:
         return Tables()
@@ -38,11 +30,11 @@ def make_tables(
     def new_table(slots: int) -> Tensor:
         return cu_seqlens.new_empty((slots * TABLE_FIELDS.value,), dtype=torch.int32)
 
-    choice = Choice(*map(new_table, (plan.segments, plan.chunks, plan.segments))) if chooses else None
-    tables = Tables(new_table(plan.chunks), new_table(plan.segments), choice)
+    stragglers = new_table(kernels.SLOT_BLOCK.value) if sets_apart else None
+    tables = Tables(new_table(plan.chunks), new_table(plan.segments), stragglers)
     # With no split, a sequence is long if one of its heads is more than half of what an SM gets on average.
     long_above = plan.span if plan.split else plan.span * plan.heads.HV // (2 * plan.hardware.sm_count)
-    numbers = plan.sequences, tokens, plan.span, long_above, plan.chunks, plan.segments, plan.even_share
+    numbers = plan.sequences, tokens, plan.span, long_above, plan.chunks, plan.segments, plan.straggler_share
     grid = cdiv(plan.chunks, kernels.SLOT_BLOCK.value), 2
     launch(kernels.fill_tables, cu_seqlens.device, grid, cu_seqlens, handover, *tables, *numbers)
     return tables

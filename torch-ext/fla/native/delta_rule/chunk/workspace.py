@@ -16,13 +16,15 @@ class Workspace(NamedTuple):
     tiles: Tensor | None
 
 
-def allocate(plan: Plan, like: Tensor, is_used: bool = True) -> Workspace:
+def allocate(plan: Plan, like: Tensor, is_fused: bool) -> Workspace:
+    """A fused scan leaves nothing but the scales that the gradients read."""
     heads = plan.heads
-    count = plan.chunks * heads.HV if is_used else 0
+    count = 0 if is_fused else plan.chunks * heads.HV
+    scales = plan.chunks * heads.HV if plan.backward else count
     has_inverses = plan.backward or not heads.per_channel
     return Workspace(
         like.new_empty((count, records.TRIANGLE.value)),
         like.new_empty((count * plan.terms, records.TRIANGLE.value)) if has_inverses else None,
-        like.new_empty((count, heads.decay_size + records.VECTORS_SIZE.value), dtype=torch.float32),
+        like.new_empty((scales, heads.decay_size + records.VECTORS_SIZE.value), dtype=torch.float32),
         like.new_empty((count * 3 * CHUNK, heads.padded_key_size)) if heads.per_channel else None,
     )

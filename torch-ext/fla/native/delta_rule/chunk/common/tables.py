@@ -26,13 +26,13 @@ def _bounds(CuSeqlens, Handover, sequence, sequences, valid):
 
 @triton.jit
 def _survey(CuSeqlens, Handover, sequences, span, long_above, valid):
-    """The segments of long sequences, the chunks of all sequences, and those of the longest."""
-    segments, total, most = tl.zeros((_WIDE_BLOCK,), tl.int32), 0, 0
+    """The segments of long sequences, and the chunks of all sequences."""
+    segments, total = tl.zeros((_WIDE_BLOCK,), tl.int32), 0
     for block in range(0, sequences, _WIDE_BLOCK):
         own = tl.cdiv(_bounds(CuSeqlens, Handover, block + tl.arange(0, _WIDE_BLOCK), sequences, valid)[1], CHUNK)
         segments += tl.where(own > long_above, tl.cdiv(own, span), 0)
-        total, most = total + tl.sum(own), tl.maximum(most, tl.max(own))
-    return tl.sum(segments), total, most
+        total += tl.sum(own)
+    return tl.sum(segments), total
 
 
 @triton.jit
@@ -45,7 +45,18 @@ def _store_rows(Table, slot, row, is_used, mask):
 
 @triton.jit(do_not_specialize=["sequences", "n_tokens", "span", "long_above", "chunks", "segments"])
 def fill_tables(
-    CuSeqlens, Handover, Chunks, Segments, choice, sequences, n_tokens, span, long_above, chunks, segments, even_share
+    CuSeqlens,
+    Handover,
+    Chunks,
+    Segments,
+    Stragglers,
+    sequences,
+    n_tokens,
+    span,
+    long_above,
+    chunks,
+    segments,
+    straggler_share,
 ):
     """Grid (blocks of slots, 2): fills the chunk table, or on the second axis the segment table.
 
@@ -54,12 +65,12 @@ def fill_tables(
     sequences of more than `long_above` chunks come first. So the longest work starts first, and where those are the
     sequences that are split, only they need buffers for their summaries.
 
-    A `Choice` gets the same rows or unused ones. A batch is even if no sequence has above `even_share` of its chunks.
+    Stragglers, which has one block of slots, takes the rows of sequences with above `straggler_share` of all chunks.
     """
     in_segments, valid = tl.program_id(1) == 1, bounds_are_valid(CuSeqlens, sequences, n_tokens, _WIDE_BLOCK)
     size = tl.where(in_segments, span, 1)
     slot = tl.program_id(0) * SLOT_BLOCK + tl.arange(0, SLOT_BLOCK)
-    front, total, most = _survey(CuSeqlens, Handover, sequences, span, long_above, valid)
+    front, total = _survey(CuSeqlens, Handover, sequences, span, long_above, valid)
     front = tl.where(in_segments, front, 0)
     in_front = slot < front
     rank = tl.where(in_front, slot, slot - front)  # among the slots of its own part of the table
@@ -84,12 +95,16 @@ def fill_tables(
     row = owner, start + place * size * CHUNK, length - place * size * CHUNK, first_chunk + place * size, place
     m_chunks, m_segments = (slot < chunks) & ~in_segments, (slot < segments) & in_segments
     _store_rows(Chunks, slot, row, is_used, m_chunks)
+    if Stragglers is not None:  # They are long, and so among the first slots.
+        is_first = in_segments & (tl.program_id(0) == 0)
+        straggles = (
+            is_first & is_used & (tl.cdiv(length, CHUNK) > tl.full(slot.shape, total, tl.int32) * straggler_share)
+        )
+        ahead = tl.cumsum(straggles.to(tl.int32))
+        rank = tl.where(straggles, ahead - 1, tl.max(ahead) + slot - ahead)
+        _store_rows(Stragglers, rank, row, straggles, is_first)
+        is_used &= ~straggles
     _store_rows(Segments, slot, row, is_used, m_segments)
-    if choice is not None:
-        is_even = most <= tl.full(slot.shape, total, tl.int32) * even_share
-        _store_rows(choice.even_segments, slot, row, is_used & is_even, m_segments)
-        _store_rows(choice.uneven_chunks, slot, row, is_used & ~is_even, m_chunks)
-        _store_rows(choice.uneven_segments, slot, row, is_used & ~is_even, m_segments)
 
 
 @triton.jit

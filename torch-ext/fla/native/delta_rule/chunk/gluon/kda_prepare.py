@@ -1,7 +1,7 @@
 """KDA's `prepare` for unit keys, with `wgmma` or with `mma.sync`.
 
-The levels below 16 tokens stay within tiles of that many, so each warp takes one tile through them in its registers,
-with no barrier. Only the top two levels multiply whole chunks.
+Each warp finds the pairs within one tile of 16 tokens in its registers, with no barrier: see `channel_decay.py`. Only
+the top two levels of `common/levels.py` multiply whole chunks.
 
 A thread loads 8 adjacent channels, and a product gives it 2 in every 8. As any order of the channels will do, the
 kernel renames them, and so q, k and the results never pass through shared memory.
@@ -16,6 +16,7 @@ from ....device.hopper import fence_and_sync, product
 from ....device.mma_sync import multiply
 from ....device.operands import (
     as_left_operand,
+    keep_order,
     mask_columns,
     prefetch,
     rounded,
@@ -30,18 +31,17 @@ from ..common import levels, ordinary, records
 from ..common.places import CHUNK, find_chunk
 from ..common.steps import BETA_GAIN, activate_beta, activate_gate, gate_parameters, inverse_norm, with_gain
 from ..common.tokens import first_row, load_raw_scalars
+from .channel_decay import GATES, add_pairs, as_triangles, no_pairs
 from .square import (
     ROWS,
     SQUARE,
     TILES,
     as_tiles,
-    gram,
     in_a_tile,
     on_the_diagonal,
     squared_lengths,
     store_triangle,
     substitute,
-    times,
     times_transpose,
 )
 
@@ -56,7 +56,6 @@ def _linear(registers: list[list[int]], lanes: list[list[int]]) -> gl.constexpr:
 
 
 _MEMORY = _linear([[0, 1], [0, 2], [0, 4], [8, 0], [0, 32]], [[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]])
-_RIGHT = _linear([[1, 0], [8, 0], [0, 8], [0, 16], [0, 32]], [[2, 0], [4, 0], [0, 1], [0, 2], [0, 4]])  # of a tile
 
 
 @gluon.jit
@@ -149,28 +148,24 @@ def _only(keeps, halves):
 
 @gluon.jit
 def _within_tiles(q, k, gates, beta):
-    """T^T and P^T for the pairs within a tile. Each level finds the entries that the inverse's next merge needs."""
-    j, i = in_a_tile()
-    beta = gl.convert_layout(beta.reshape([4, 16]), gl.SliceLayout(2, TILES))[:, :, None]
+    """T^T and P^T for the pairs within a tile. The inverse merges blocks of 1, 2, 4 and then 8 tokens."""
+    pairs = no_pairs()
+    for half in gl.static_range(len(k)):
+        own_gates = gates[half].load(GATES).reshape([4, 16, _HALF])
+        pairs = add_pairs(pairs, as_tiles(to_float32(q[half])), as_tiles(to_float32(k[half])), own_gates)
+        keep_order()
+    kk, qk = as_triangles(pairs)
+    row, column = in_a_tile()
     zeros = gl.full([4, 16, 16], 0, gl.float32, TILES)
-    p = gl.where(i == j, gram(k, q), 0.0)
-    inverse = gl.where(i == j, 1.0, zeros).to(gl.float16)
-    transposed = inverse
-    for level in tl.range(4, disable_licm=True):
-        spans = gl.where((i > j) != (i >= (j >> level | 1) << level), 1.0, zeros).to(gl.float16)
-        kk, kq = zeros, zeros
-        for half in gl.static_range(len(k)):
-            sums = times(
-                spans,
-                gates[half].load(_RIGHT).reshape([4, 16, _HALF]),
-                gl.full([4, 16, _HALF], 0, gl.float32, TILES),
-            )
-            to_anchor = gl.exp2(sums).to(gl.float16)
-            k_decayed, q_decayed = as_tiles(k[half]) * to_anchor, as_tiles(q[half]) * to_anchor
-            kk, kq = times_transpose(k_decayed, k_decayed, kk), times_transpose(k_decayed, q_decayed, kq)
-        m_level = levels.pairs_at(j, i, level) & (j < i)
-        p = gl.where(m_level, kq, p)
-        joined = times_transpose(transposed, (kk * gl.where(m_level, -beta, 0.0)).to(gl.float16), zeros)
+    eye = gl.where(row == column, 1.0, zeros).to(gl.float16)
+    p = times_transpose(eye, gl.where(column <= row, qk, 0.0).to(gl.float16), zeros)
+    a = times_transpose(eye, gl.where(column < row, kk, 0.0).to(gl.float16), zeros)
+    a *= -gl.convert_layout(beta.reshape([4, 16]), gl.SliceLayout(2, TILES))[:, :, None]
+    inverse, transposed = eye, eye
+    for level in gl.static_range(4):
+        joined = times_transpose(
+            transposed, gl.where(levels.pairs_at(row, column, level), a, 0.0).to(gl.float16), zeros
+        )
         joined = joined.to(gl.float16)
         inverse, transposed = (
             times_transpose(inverse, joined, inverse.to(gl.float32)).to(gl.float16),

@@ -106,7 +106,7 @@ def scan(job: Job, scan: Scan) -> None:
     states = blocks_for(card, scan.states, tiling.rows) if scan.is_backward else scan.states
     results = _tiles(job, scan.out, tiling.rows), states, blocks_for(card, scan.errors, tiling.rows)
     operands = _operands(job, scan.values, reads_queries, tiling)
-    overlap = {"JOINS": scan.joins_replay and card.has_dependent_launch, **dependent_launch(card)}
+    overlap = {"JOINS": scan.joins and card.has_dependent_launch, **dependent_launch(card)}
     launch_scan(scan_kernels.scan, job, scan, tiling, (*operands, *results), num_stages=1, **overlap)
 
 

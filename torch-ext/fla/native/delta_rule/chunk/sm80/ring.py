@@ -102,11 +102,9 @@ def fetch(ring, sources, segment, step, HEADS: gl.constexpr):
     for term in gl.static_range(len(ring.inverse)):
         _copy_triangle(ring.inverse[term], stage, sources.inverses, len(ring.inverse) * record + term, at.left > 0)
     entry = gl.arange(0, ring.scales.shape[1], gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-    if not HEADS.per_channel:
-        entry = gl.where(entry < _DECAY, HEADS.decay_size + entry, 0)
-    cp_async(
-        ring.scales.index(stage), records.decay_of(sources.scales, record, HEADS) + entry, (entry >= 0) & (at.left > 0)
-    )
+    o_scales = entry if HEADS.per_channel else gl.where(entry < _DECAY, HEADS.decay_size + entry, entry - _DECAY)
+    p_scales = records.decay_of(sources.scales, record, HEADS) + o_scales
+    cp_async(ring.scales.index(stage), p_scales, (entry >= 0) & (at.left > 0))
     async_copy.commit_group()
 
 

@@ -4,7 +4,7 @@ from ....runtime.arithmetic import cdiv
 from ..kernel_set import Tiling
 from ..plan import Plan
 
-_NARROW, _WIDE = Tiling(64, 2, 4), Tiling(128, 2, 8)
+_NARROWEST, _NARROW, _WIDE = Tiling(32, 2, 2), Tiling(64, 2, 4), Tiling(128, 2, 8)
 # Four warps already keep an SM's four tensor cores busy, so eight only share the loads and hide each other's waits.
 _WIDE_STEP, _NARROW_STEP = 7, 4  # In proportion to their times.
 
@@ -17,6 +17,8 @@ def scan_tiling(plan: Plan) -> Tiling:
     if plan.may_split:  # The planner makes one wave of wide programs.
         return _WIDE
     programs = plan.sequences * (heads.HV * heads.padded_value_size // _WIDE.rows)
+    if heads.per_channel and 4 * programs <= sm_count:  # GDN's many copies would keep two warps too busy.
+        return _NARROWEST
     is_quicker = _WIDE_STEP * cdiv(programs, sm_count) < _NARROW_STEP * cdiv(2 * programs, sm_count)
     return _WIDE if is_quicker else _NARROW
 

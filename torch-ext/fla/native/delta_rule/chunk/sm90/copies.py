@@ -59,7 +59,7 @@ def load_chunk(X, at, head, barrier, tile, column=0):
 
 @gluon.jit
 def load_rows(X, at, record, barrier, tile):
-    tma_load(X, [record * HEAD, 0], barrier, tile, pred=at.left > 0)
+    tma_load(X, [record * tile.shape[0], 0], barrier, tile, pred=at.left > 0)
 
 
 @gluon.jit

@@ -1,4 +1,4 @@
-"""The ring of shared memory through which GDN's walks get their chunks and hand back their results.
+"""The ring of shared memory through which the walks get their chunks and hand back their results.
 
 A warp group of its own runs `feed`, so that the walk issues no copy. TMA brings q, k and v, and `cp.async` the
 workspace, as it fills in a triangle's zeros.
@@ -23,7 +23,7 @@ from ....device.operands import MATRIX, VECTOR, cp_async, prefetch
 from ..common import records
 from ..common.places import CHUNK, chunk_at
 from ..common.steps import halves
-from .copies import HEAD, allocate, load_chunk, matrix, new_barriers, store_chunk, store_rows
+from .copies import HEAD, allocate, load_chunk, load_rows, matrix, new_barriers, store_chunk, store_rows
 
 _DECAY = gl.constexpr(192)  # its place among a stage's scales, after the workspace's first three vectors
 _FILLED, _READY, _DONE = gl.constexpr(7), gl.constexpr(8), gl.constexpr(9)
@@ -34,6 +34,7 @@ class Ring(NamedTuple):
 
     q: Any
     k: Any
+    writers: Any  # KDA's keys that write the state.
     v: Any
     barriers: Any
     mixers: Any
@@ -42,6 +43,12 @@ class Ring(NamedTuple):
     scales: Any
     result: Any  # a chunk of O, dV or the errors
     state: Any
+
+
+@gluon.constexpr_function
+def layout_of(warps, columns):
+    """Of a walk's products."""
+    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 16])
 
 
 @gluon.jit
@@ -58,63 +65,82 @@ def _copy_triangle(tile, Triangles, record, exists):
 
 
 @gluon.jit
-def _start_tiles(ring, segment, step, Q, K, V, REVERSE: gl.constexpr, HEADS: gl.constexpr):
-    stage, hv, at = step % ring.k.shape[0], segment.hv, chunk_at(segment, step, REVERSE, HEADS)[0]
+def _start_tiles(
+    ring, segment, step, Q, K, V, Tiles, HAS_QUERIES: gl.constexpr, REVERSE: gl.constexpr, HEADS: gl.constexpr
+):
+    stage, hv = step % ring.k.shape[0], segment.hv
+    at, record = chunk_at(segment, step, REVERSE, HEADS)
     barrier, h = ring.barriers.index(stage), hv // (HEADS.HV // HEADS.H)
-    mbarrier.expect(barrier, 2 * CHUNK * ((HEAD if Q is None else 2 * HEAD) + V.block_shape[-1]), pred=at.left > 0)
-    load_chunk(K, at, h, barrier, ring.k.index(stage))
+    KEY_TILES: gl.constexpr = 1 + HAS_QUERIES + HEADS.per_channel
+    mbarrier.expect(barrier, 2 * CHUNK * (KEY_TILES * HEAD + V.block_shape[-1]), pred=at.left > 0)
     load_chunk(V, at, hv, barrier, ring.v.index(stage), segment.row)
-    if Q is not None:
-        load_chunk(Q, at, h, barrier, ring.q.index(stage))
+    if HEADS.per_channel:
+        load_rows(Tiles, at, 3 * record + records.READ_KEYS, barrier, ring.k.index(stage))
+        load_rows(Tiles, at, 3 * record + records.WRITE_KEYS, barrier, ring.writers.index(stage))
+        if HAS_QUERIES:
+            load_rows(Tiles, at, 3 * record + records.READ_QUERIES, barrier, ring.q.index(stage))
+    else:
+        load_chunk(K, at, h, barrier, ring.k.index(stage))
+        if HAS_QUERIES:
+            load_chunk(Q, at, h, barrier, ring.q.index(stage))
 
 
 @gluon.jit
-def _start_workspace(ring, segment, step, Q, work, REVERSE: gl.constexpr, HEADS: gl.constexpr):
-    Mixers, Inverses, Scales = work
+def _start_workspace(ring, segment, step, work, HAS_QUERIES: gl.constexpr, REVERSE: gl.constexpr, HEADS: gl.constexpr):
+    Mixers, Inverses, Scales, _ = work
     at, record = chunk_at(segment, step, REVERSE, HEADS)
     stage, exists = step % ring.k.shape[0], at.left > 0
-    if Q is not None:
+    if HAS_QUERIES:
         _copy_triangle(ring.mixers.index(stage), Mixers, record, exists)
-    _copy_triangle(ring.inverses.index(stage), Inverses, 2 * record, exists)
-    _copy_triangle(ring.remainders.index(stage), Inverses, 2 * record + 1, exists)
-    entry = gl.arange(0, 256, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-    p_scales = records.decay_of(Scales, record, HEADS) + gl.where(entry < _DECAY, HEADS.decay_size + entry, 0)
-    cp_async(ring.scales.index(stage), p_scales, (entry <= _DECAY) & exists)
+    entry = gl.arange(0, 256, gl.BlockedLayout([2], [32], [4], [0]))
+    if HEADS.per_channel:
+        if not HAS_QUERIES:
+            _copy_triangle(ring.inverses.index(stage), Inverses, record, exists)
+        o_scales, m_scales = entry, entry < HEAD
+    else:
+        _copy_triangle(ring.inverses.index(stage), Inverses, 2 * record, exists)
+        _copy_triangle(ring.remainders.index(stage), Inverses, 2 * record + 1, exists)
+        o_scales, m_scales = gl.where(entry < _DECAY, HEADS.decay_size + entry, entry - _DECAY), entry < _DECAY + 2
+    cp_async(ring.scales.index(stage), records.decay_of(Scales, record, HEADS) + o_scales, m_scales & exists)
     async_copy.commit_group()
 
 
 @gluon.jit
-def _prefetch_workspace(segment, step, Q, work, REVERSE: gl.constexpr, HEADS: gl.constexpr):
+def _prefetch_workspace(segment, step, work, HAS_QUERIES: gl.constexpr, REVERSE: gl.constexpr, HEADS: gl.constexpr):
     """`_land` leaves a copy less than a step to arrive, which is enough only from L2."""
-    Mixers, Inverses, Scales = work
+    Mixers, Inverses, Scales, _ = work
     record = chunk_at(segment, gl.minimum(step, segment.chunks - 1), REVERSE, HEADS)[1]
     line = gl.arange(0, 128, gl.BlockedLayout([1], [32], [4], [0]))
-    if Q is not None:
+    if HAS_QUERIES:
         prefetch(records.triangle_start(Mixers, record) + gl.minimum(64 * line, records.TRIANGLE - 1))
-    prefetch(records.triangle_start(Inverses, 2 * record) + gl.minimum(64 * line, 2 * records.TRIANGLE - 1))
-    prefetch(records.decay_of(Scales, record, HEADS) + gl.minimum(32 * line, HEADS.decay_size + _DECAY - 1))
+    if not (HEADS.per_channel and HAS_QUERIES):
+        TERMS: gl.constexpr = 1 if HEADS.per_channel else 2
+        prefetch(records.triangle_start(Inverses, TERMS * record) + gl.minimum(64 * line, TERMS * records.TRIANGLE - 1))
+    SCALES: gl.constexpr = HEADS.decay_size + (0 if HEADS.per_channel else _DECAY)
+    prefetch(records.decay_of(Scales, record, HEADS) + gl.minimum(32 * line, SCALES - 1))
 
 
 @gluon.jit
-def new_ring(Q, K, V, O, States, Errors, STAGES: gl.constexpr):
-    k = allocate(K, STAGES)
-    q, mixers, result, state = k, k, k, k
-    if Q is not None:
-        q, mixers = allocate(Q, STAGES), _triangles(K, STAGES)
+def new_ring(Q, K, V, Tiles, O, States, Errors, STAGES: gl.constexpr):
+    """KDA has Tiles in place of Q and K."""
+    k = allocate(K if Tiles is None else Tiles, STAGES)
+    q, writers, mixers, inverses, remainders, result, state = k, k, k, k, k, k, k
+    if Q is not None or O is not None:
+        q, mixers = allocate(Q if Tiles is None else Tiles, STAGES), _triangles(V, STAGES)
+    if Tiles is None or Errors is not None:
+        inverses = _triangles(V, STAGES)
+    if Tiles is None:
+        remainders = _triangles(V, STAGES)
+    else:
+        writers = allocate(Tiles, STAGES)
     if O is not None:
         result = allocate(O)
     if Errors is not None:
         result = allocate(Errors)
     if States is not None:
         state = allocate(States)
-    v, barriers, inverses, remainders = (
-        allocate(V, STAGES),
-        new_barriers(STAGES),
-        _triangles(K, STAGES),
-        _triangles(K, STAGES),
-    )
-    scales = gl.allocate_shared_memory(gl.float32, [STAGES, 256], VECTOR)
-    ring = Ring(q, k, v, barriers, mixers, inverses, remainders, scales, result, state)
+    v, scales = allocate(V, STAGES), gl.allocate_shared_memory(gl.float32, [STAGES, 256], VECTOR)
+    ring = Ring(q, k, writers, v, new_barriers(STAGES), mixers, inverses, remainders, scales, result, state)
     fence_and_sync()
     return ring
 
@@ -134,7 +160,7 @@ def mantissa(x):
 
 @gluon.jit
 def _divide_values(ring, segment, step):
-    """Each token's by the mantissa of its K_SCALE, for `_walk_map`."""
+    """Each token's by the mantissa of its K_SCALE, for `walk_map`."""
     if step < segment.chunks:
         LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [8, 4], [4, 1], [0, 1])  # A thread keeps to one token.
         stage = wait_for_tiles(ring, step)
@@ -154,20 +180,21 @@ def _barrier(HOW: gl.constexpr, barrier, ring):
 
 @gluon.jit
 def feed(ring, segment, Q, K, V, work, O, States, Errors, REVERSE: gl.constexpr, HEADS: gl.constexpr):
-    """`work` is (Mixers, Inverses, Scales)."""
+    """`work` is (Mixers, Inverses, Scales, Tiles)."""
+    HAS_QUERIES: gl.constexpr = Q is not None or O is not None
     STAGES: gl.constexpr = ring.k.shape[0]
     for first in range(STAGES):
-        _start_tiles(ring, segment, first, Q, K, V, REVERSE, HEADS)
-        _start_workspace(ring, segment, first, Q, work, REVERSE, HEADS)
+        _start_tiles(ring, segment, first, Q, K, V, work[3], HAS_QUERIES, REVERSE, HEADS)
+        _start_workspace(ring, segment, first, work, HAS_QUERIES, REVERSE, HEADS)
     _land()
-    IS_MAP: gl.constexpr = REVERSE and Q is None
+    IS_MAP: gl.constexpr = REVERSE and not HAS_QUERIES
     if IS_MAP:
         for early in range(2):
             _divide_values(ring, segment, early)
     _barrier("arrive", _FILLED, ring)
     for step in tl.range(segment.chunks, disable_licm=True):
         _barrier("arrive", _READY, ring)
-        _prefetch_workspace(segment, step + STAGES + 1, Q, work, REVERSE, HEADS)
+        _prefetch_workspace(segment, step + STAGES + 1, work, HAS_QUERIES, REVERSE, HEADS)
         _barrier("sync", _DONE, ring)
         _land()  # The fence also lets TMA see the walk's results.
         at, record = chunk_at(segment, step, REVERSE, HEADS)
@@ -177,10 +204,10 @@ def feed(ring, segment, Q, K, V, work, O, States, Errors, REVERSE: gl.constexpr,
             store_rows(Errors, record, ring.result, segment.row, HEADS.padded_value_size)
         if States is not None:
             store_rows(States, record, ring.state, segment.row, HEADS.padded_value_size)
-        _start_tiles(ring, segment, step + STAGES, Q, K, V, REVERSE, HEADS)
+        _start_tiles(ring, segment, step + STAGES, Q, K, V, work[3], HAS_QUERIES, REVERSE, HEADS)
         if IS_MAP:
             _divide_values(ring, segment, step + 2)
-        _start_workspace(ring, segment, step + STAGES, Q, work, REVERSE, HEADS)
+        _start_workspace(ring, segment, step + STAGES, work, HAS_QUERIES, REVERSE, HEADS)
         if STAGES == 2:
             _land()
         tma.store_wait(0)
@@ -218,5 +245,7 @@ def by_token(ring, stage, WHICH: gl.constexpr, LAYOUT: gl.constexpr):
 
 
 @gluon.jit
-def decay(ring, stage, LAYOUT: gl.constexpr):
-    return ring.scales.index(stage).slice(_DECAY, 1).load(gl.SliceLayout(0, LAYOUT))[None, :]
+def decay(ring, stage, PER_CHANNEL: gl.constexpr):
+    """As a row of the state."""
+    entries = ring.scales.index(stage).slice(0, HEAD) if PER_CHANNEL else ring.scales.index(stage).slice(_DECAY, 1)
+    return entries.load(gl.SliceLayout(0, layout_of(gl.num_warps(), HEAD)))[None, :]

@@ -6,14 +6,14 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 
 from ....device.hopper import fence_and_sync
-from ....device.operands import MATRIX, VECTOR, in_every_warp, mask_columns
+from ....device.operands import MATRIX, VECTOR, in_every_warp, mask_columns, rounded, to_float32
 from ..common import records
 from ..common.places import CHUNK, Head
 from ..common.raw_gradients import frexp, store_beta_gradient
 from ..common.states import Scanned
 from ..common.steps import RawGate, gate_parameters
 from ..common.tokens import load_scalars
-from ..gluon.gradient_steps import choose_place, load_vectors, place_of, row_sums, store_gate_gradient, vector
+from ..gluon.gradient_steps import choose_place, load_vectors, place_of, store_gate_gradient, vector
 from .copies import HEAD, allocate, matrix, new_barrier
 from .persistent import (
     READERS,
@@ -30,6 +30,35 @@ from .persistent import (
     start_values,
     through_norms,
 )
+
+_EACH = gl.constexpr(in_every_warp(8))
+# The sums over the channels that the two warp groups exchange.
+_BY_QUERY, _BY_READING, _BY_WRITING, _TO_ALL = map(gl.constexpr, range(4))
+
+
+@gluon.jit
+def _offer(exchange, sums):
+    """The four, each as `half_sums` leaves it."""
+    joined = gl.join(gl.join(sums[0], sums[1]), gl.join(sums[2], sums[3]))
+    exchange.store(joined.permute((3, 2, 1, 0)).reshape([8 * CHUNK]))
+    tl.debug_barrier()
+
+
+@gluon.jit
+def _total(exchange, WHICH: gl.constexpr, LAYOUT: gl.constexpr):
+    first, second = exchange.slice(2 * CHUNK * WHICH, CHUNK), exchange.slice(2 * CHUNK * WHICH + CHUNK, CHUNK)
+    return first.load(LAYOUT) + second.load(LAYOUT)
+
+
+@gluon.jit
+def _widened(x):
+    return x if x.dtype == gl.float32 else to_float32(x)
+
+
+@gluon.jit
+def _added(sums, x):
+    total = _widened(sums) + x
+    return total if sums.dtype == gl.float32 else rounded(total, sums.dtype)
 
 
 @gluon.jit
@@ -88,11 +117,13 @@ def gdn_gradients_sm90(
     lists its mbarriers.
     """
     GROUP: gl.constexpr = HEADS.HV // HEADS.H
+    SUMS: gl.constexpr = K.dtype if GROUP <= 4 else gl.float32  # More would be too many roundings for 16 bits.
     scanned = Scanned(DO, DV, Errors, States, DStates)
     values, states = (allocate(DO), allocate(DV), allocate(Errors)), (allocate(States), allocate(DStates))
     keys, results = (allocate(Q), allocate(K)), (allocate(DQ), allocate(DK))
     pairs = _square(K), _square(K), _square(K), _square(K)
     vectors = gl.allocate_shared_memory(gl.float32, [256], VECTOR)  # a record's four from BETA on
+    exchange = gl.allocate_shared_memory(gl.float32, [8 * CHUNK], VECTOR)
     barriers = Barriers(new_barrier(), new_barrier(), new_barrier())
     fence_and_sync()
 
@@ -104,13 +135,14 @@ def gdn_gradients_sm90(
         start_loads((Q, K), keys, barriers.inputs, at, item % HEADS.H)
         following = item + gl.num_programs(0)
         after = place_of(Chunks, following, items, n_tokens, HEADS)
-        dq_sum, dk_sum = gl.zeros([CHUNK, HEAD], gl.float32, WIDE), gl.zeros([CHUNK, HEAD], gl.float32, WIDE)
+        dq_sum, dk_sum = gl.zeros([CHUNK, HEAD], SUMS, WIDE), gl.zeros([CHUNK, HEAD], SUMS, WIDE)
+        along_q, along_k = gl.zeros([CHUNK], gl.float32, TOKENS), gl.zeros([CHUNK], gl.float32, TOKENS)
         for member in tl.range(GROUP, disable_licm=True):
             record = item * GROUP + member
-            hv, o_token = record % HEADS.HV, gl.arange(0, CHUNK, in_every_warp(8))
+            hv, o_token = record % HEADS.HV, gl.arange(0, CHUNK, _EACH)
             loaded = load_vectors(Scales, record, HEADS)
             total = gl.load(records.vector(Scales, record, records.GATE, HEADS, CHUNK - 1))
-            raw_beta = load_scalars(Beta, at, hv, gl.arange(0, CHUNK, TOKENS))
+            raw_beta = load_scalars(Beta, at, hv, o_token)
             rate, bias = gate_parameters(ALog, DtBias, hv, 0, HEADS)
             raw_gate = RawGate(load_scalars(G, at, hv, o_token), rate, bias, o_token < at.left)
             products, by_decay = start_products(values, states, barriers, phase)
@@ -133,23 +165,27 @@ def gdn_gradients_sm90(
             dk_write *= (gl.exp2(total - gate) * k_norm * fraction)[:, None]
             mbarrier.wait(barriers.inputs, keys_phase)
             q, k = matrix(keys[0]), matrix(keys[1])
-            to_all = gl.sum(half_sums(read(k) * dk_write * power[:, None]) + by_decay)
+            to_all = half_sums(read(k) * dk_write * power[:, None]) + by_decay
             fence_and_sync()
             dq = warpgroup_mma(pairs[2].permute((1, 0)), k, dq, is_async=True)
             dk = warpgroup_mma(pairs[3].permute((1, 0)), k, dk, is_async=True)
             dk_write = warpgroup_mma(pairs[1], k, warpgroup_mma(pairs[0], q, dk_write, is_async=True), is_async=True)
             dq, dk, dk_write = warpgroup_mma_wait(0, (dq, dk, dk_write))
-            dq_sum += dq
-            dk_sum += dk + dk_write * power[:, None]
-            by_reading, by_writing = row_sums(read(q) * dq + read(k) * dk, read(k) * dk_write)
+            dq_sum, by_query = _added(dq_sum, dq), half_sums(read(q) * dq)
+            dk_sum, k_rows = _added(dk_sum, dk + dk_write * power[:, None]), read(k)
+            _offer(exchange, (by_query, half_sums(k_rows * dk), half_sums(k_rows * dk_write), to_all))
 
-            from_here = by_reading - by_writing * power
+            along_q += _total(exchange, _BY_QUERY, TOKENS)
+            along_k += _total(exchange, _BY_READING, TOKENS) + _total(exchange, _BY_WRITING, TOKENS) * power
+            fraction, power = frexp(vector(vectors, records.BETA, _EACH))
+            by_writing, to_all = _total(exchange, _BY_WRITING, _EACH), gl.sum(_total(exchange, _TO_ALL, _EACH), 0)
+            from_here = _total(exchange, _BY_QUERY, _EACH) + _total(exchange, _BY_READING, _EACH) - by_writing * power
             store_gate_gradient(DG, Sums, Head(at, hv, record), raw_gate, from_here, to_all, HEADS, ACT)
-            store_beta_gradient(DBeta, at, hv, gl.arange(0, CHUNK, TOKENS), raw_beta, by_writing / fraction, ACT)
+            store_beta_gradient(DBeta, at, hv, o_token, raw_beta, by_writing / fraction, ACT)
         tma.store_wait(0)
         tl.debug_barrier()
         norms = vector(vectors, records.Q_NORM, TOKENS), vector(vectors, records.K_NORM, TOKENS)
-        through_norms(keys, (dq_sum, dk_sum), norms, results, ACT)
+        through_norms(keys, (_widened(dq_sum), _widened(dk_sum)), (along_q, along_k), norms, results, ACT)
         fence_and_sync()
         start_stores((DQ, DK), results, at, item % HEADS.H)
         item, at, keys_phase = following, after, keys_phase ^ 1

@@ -16,7 +16,7 @@ from ..common.raw_gradients import store_beta_gradient, through_gate
 from ..common.states import Scanned
 from ..common.steps import RawGate, activate_gate, gate_parameters, halves
 from ..common.tokens import first_row, load_scalars
-from ..gluon.gradient_steps import place_of
+from ..gluon.gradient_steps import place_of, row_sums
 from .copies import HEAD, allocate, load_chunk, matrix, new_barrier
 from .persistent import (
     CHANNELS,
@@ -186,7 +186,8 @@ def kda_gradients_sm90(
 
         dbeta = gl.convert_layout(gl.sum(dbeta, 1), TOKENS)
         store_beta_gradient(DBeta, at, hv, o_token, raw_beta, dbeta, ACT)
-        through_norms(keys, (dq, dk), (q_norm, k_norm), keys, ACT)
+        along = row_sums(read(q) * dq, read(k) * dk) if ACT.l2norm else ()
+        through_norms(keys, (dq, dk), along, (q_norm, k_norm), keys, ACT)
         high, low = halves(from_here)
         high, low = to_shared(high), to_shared(low)
         fence_and_sync()

@@ -11,16 +11,16 @@ from ....runtime.launch import Descriptor, launch
 from ..arguments import is_addressable, row_blocks, strided, token_tiles
 from ..common.states import Scanned
 from ..gluon.launchers import launch_gradients, prepare_kda
-from ..kernel_set import Gradients, Job, KernelSet, Scan, Summary, Tiling, launch_scan, launch_summary
-from ..plan import Plan
+from ..kernel_set import Gradients, Job, KernelSet, Scan, Summary, Tiling, is_read_in_place, launch_scan, launch_summary
+from ..plan import CHUNK, Plan
 from ..portable import launchers as portable
 from ..sm80 import launchers as sm80
-from ..tables import Tables
 from .copies import HEAD
 from .fused.kernel import fused_scan_sm90
+from .fused.layouts import HALF
 from .gdn_gradients import gdn_gradients_sm90
-from .gdn_walk import scan_sm90, summarise_sm90
 from .kda_gradients import kda_gradients_sm90
+from .scan import scan_sm90, summarise_sm90
 
 
 def _for_gluon(descriptor: Descriptor) -> Descriptor:
@@ -49,8 +49,8 @@ def _walk_tiling(is_wide: bool, reads_queries: bool) -> tuple[Tiling, dict[str, 
 
 
 def _operands(job: Job, values: Tensor, reads_queries: bool, tiling: Tiling) -> tuple[Any, ...]:
-    q, k, v = _tiles(job, job.x.q if reads_queries else None), _tiles(job, job.x.k), _tiles(job, values, tiling.rows)
-    return q, k, v, *job.work
+    q, k = (None, None) if job.plan.heads.per_channel else (job.x.q if reads_queries else None, job.x.k)
+    return _tiles(job, q), _tiles(job, k), _tiles(job, values, tiling.rows), *job.work[:3], _rows(job.work.tiles, CHUNK)
 
 
 def _summarise_gdn(job: Job, summary: Summary) -> None:
@@ -61,31 +61,34 @@ def _summarise_gdn(job: Job, summary: Summary) -> None:
     launch_summary(summarise_sm90, job, summary, tiling, operands, **options)
 
 
-def _scan_gdn(job: Job, scan: Scan) -> None:
+def _scan(job: Job, scan: Scan) -> None:
     if scan.states is not None and not scan.is_backward:  # Only that one stores states in the caller's layout.
         return portable.scan(job, scan)
     is_wide = job.plan.fills_gpu and job.plan.heads.padded_value_size % 128 == 0
     tiling, options = _walk_tiling(is_wide, scan.out is not None)
     results = _tiles(job, scan.out, tiling.rows), _rows(scan.states, tiling.rows), _rows(scan.errors, tiling.rows)
     operands = _operands(job, scan.values, scan.out is not None, tiling)
-    launch_scan(scan_sm90, job, scan, tiling, (*operands, *results), JOINS=scan.joins_replay, **options)
+    launch_scan(scan_sm90, job, scan, tiling, (*operands, *results), JOINS=scan.joins, **options)
 
 
-KNOBS = {"rows": 128, "registers": None, "fuse": None}
+def _fused_tiling(plan: Plan, rows: int) -> dict[str, Any]:
+    """The scan's warps get the registers that the four preparing warps and the feeding one leave."""
+    if rows < HEAD.value:
+        return {"BV": rows, "num_warps": 4, "maxnreg": 168, "REGISTERS": 232}
+    return {"BV": rows, "num_warps": 8, "maxnreg": 128, "REGISTERS": 168 if plan.heads.per_channel else 136}
 
 
-def _prepare_and_scan(job: Job, scan: Scan) -> None:
+def _fused_scan(job: Job, scan: Scan, rows: int, segments: Tensor | None, slots: int) -> None:
     x, plan, unused = job.x, job.plan, job.work.scales
-    rows = 64 if plan.heads.per_channel else KNOBS["rows"]
     g, *gate_arguments = job.gate_arguments()
     launch(
         fused_scan_sm90,
         x.q.device,
-        (plan.sequences * (plan.heads.HV * plan.heads.padded_value_size // rows),),
-        _tiles(job, None if scan.out is None else x.q),
-        _tiles(job, x.k),
+        (slots * (plan.heads.HV * HEAD.value // rows),),
+        _tiles(job, None if scan.out is None else x.q, HALF.value),
+        _tiles(job, x.k, HALF.value),
         _tiles(job, scan.values, rows),
-        _tiles(job, x.g) if plan.heads.per_channel else g,
+        _tiles(job, x.g, HALF.value) if plan.heads.per_channel else g,
         *gate_arguments,
         _tiles(job, scan.out, rows),
         scan.states,
@@ -93,7 +96,7 @@ def _prepare_and_scan(job: Job, scan: Scan) -> None:
         job.work.scales if scan.reverse else None,
         *(unused if states is None else states for states in (scan.start, scan.end)),
         job.pool,
-        job.tables.segments,
+        segments,
         job.tokens,
         plan.span,
         int(scan.start is not None),
@@ -101,15 +104,21 @@ def _prepare_and_scan(job: Job, scan: Scan) -> None:
         job.scale,
         HEADS=plan.heads,
         ACT=plan.activations,
-        BV=rows,
         V_FIRST=job.v_first,
         REVERSE=scan.reverse,
-        JOINS=scan.joins_replay,
-        REGISTERS=KNOBS["registers"] or (152 if plan.heads.per_channel else 136),
-        num_warps=rows // 16,
-        maxnreg=128 if rows == 128 or plan.heads.per_channel else 168,
+        JOINS=scan.joins,
         launch_pdl=True,
+        **_fused_tiling(plan, rows),
     )
+
+
+def _prepare_and_scan(rows: int, job: Job, scan: Scan) -> None:
+    """Only the device knows whether there are stragglers. Their launch comes first, and ends at once if there are none."""
+    plan, tables = job.plan, job.tables
+    if tables.stragglers is not None:
+        _fused_scan(job, scan, HALF.value, tables.stragglers, int(1 / plan.straggler_share))
+        scan = scan._replace(joins=is_read_in_place(job.x))
+    _fused_scan(job, scan, rows, tables.segments, plan.sequences)
 
 
 def _scanned(job: Job, scanned: Scanned) -> tuple[Any, ...]:
@@ -135,13 +144,16 @@ def _kda_gradients(job: Job, scanned: Scanned, found: Gradients) -> None:
 
 
 def kernel_set(plan: Plan) -> KernelSet:
-    fuses = plan.may_fuse if KNOBS["fuse"] is None else KNOBS["fuse"]
-    if plan.heads.per_channel:
-        if fuses:
-            return KernelSet(None, portable.summarise, _prepare_and_scan, _kda_gradients)
-        return KernelSet(functools.partial(prepare_kda, True), portable.summarise, portable.scan, _kda_gradients)
-    if plan.heads.padded_value_size != HEAD.value:  # Only the scan takes other sizes.
-        return KernelSet(portable.prepare, portable.summarise, _scan_gdn, sm80.kernel_set(plan).gradients)
-    if fuses:
-        return KernelSet(None, _summarise_gdn, _prepare_and_scan, _gdn_gradients)
-    return KernelSet(portable.prepare, _summarise_gdn, _scan_gdn, _gdn_gradients)
+    heads = plan.heads
+    if heads.padded_value_size != HEAD.value:  # Only GDN's scan takes other sizes.
+        return KernelSet(portable.prepare, portable.summarise, _scan, sm80.kernel_set(plan).gradients)
+    if heads.per_channel:
+        staged = KernelSet(functools.partial(prepare_kda, True), portable.summarise, _scan, _kda_gradients)
+    else:
+        staged = KernelSet(portable.prepare, _summarise_gdn, _scan, _gdn_gradients)
+    if not plan.may_fuse:
+        return staged
+    rows = HEAD.value if plan.fills_gpu or plan.backward else HALF.value  # The backward's two scans run at once.
+    sets_apart = plan.is_packed and plan.fills_gpu and not plan.backward and plan.straggler_share < 1
+    scan = functools.partial(_prepare_and_scan, rows)
+    return staged._replace(prepare=None, scan=scan, sets_apart=sets_apart)

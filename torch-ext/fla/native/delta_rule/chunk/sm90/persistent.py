@@ -13,7 +13,6 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier
 from ....device.hopper import product
 from ....device.operands import to_float32
 from ..common.places import CHUNK
-from ..gluon.gradient_steps import row_sums
 from .copies import HALF_HEAD, TILE_BYTES, load_chunk, load_rows, matrix, store_chunk
 
 WIDE = gl.constexpr(gl.NVMMADistributedLayout([3, 0], [4, 2], [16, 64, 16]))  # [tokens, key channels]
@@ -88,12 +87,13 @@ def half_sums(x):
 
 
 @gluon.jit
-def through_norms(keys, gradients, norms, targets, ACT: gl.constexpr):
-    """Leaves the gradients of raw q and k in `targets`, given those that hold their norms constant."""
+def through_norms(keys, gradients, along, norms, targets, ACT: gl.constexpr):
+    """Leaves the gradients of raw q and k in `targets`, given those that hold their norms constant, and each token's
+    products of those with q and k."""
     dq, dk = gradients
     if ACT.l2norm:
         q, k = matrix(keys[0]), matrix(keys[1])
-        along_q, along_k = row_sums(read(q) * dq, read(k) * dk)
+        along_q, along_k = along
         dq -= read(q) * (along_q * norms[0] * norms[0])[:, None]
         dk -= read(k) * (along_k * norms[1] * norms[1])[:, None]
     matrix(targets[0]).store(dq.to(targets[0].dtype))

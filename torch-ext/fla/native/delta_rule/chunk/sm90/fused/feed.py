@@ -8,7 +8,8 @@ from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 from .....device.hopper import fence_and_sync
 from ...common.places import CHUNK, chunk_at
 from ..copies import HEAD, load_chunk, store_chunk, store_rows
-from .shared import hand_back_raw, meet, stage_of
+from .layouts import HALF
+from .shared import half_of, hand_back_raw, meet, stage_of
 
 
 @gluon.jit
@@ -17,11 +18,12 @@ def _start_raw(Q, K, G, raw, segment, step, REVERSE: gl.constexpr, HEADS: gl.con
     at, barrier = chunk_at(segment, step, REVERSE, HEADS)[0], stage_of(raw.barriers, step)
     h = segment.hv // (HEADS.HV // HEADS.H)
     mbarrier.expect(barrier, CHUNK * HEAD * ((2 if Q is None else 4) + GATE_BYTES), pred=at.left > 0)
-    load_chunk(K, at, h, barrier, stage_of(raw.k, step))
-    if Q is not None:
-        load_chunk(Q, at, h, barrier, stage_of(raw.q, step))
-    if HEADS.per_channel:
-        load_chunk(G, at, segment.hv, barrier, stage_of(raw.g, step))
+    for half in gl.static_range(2):
+        load_chunk(K, at, h, barrier, half_of(raw.k, step, half), HALF * half)
+        if Q is not None:
+            load_chunk(Q, at, h, barrier, half_of(raw.q, step, half), HALF * half)
+        if HEADS.per_channel:
+            load_chunk(G, at, segment.hv, barrier, half_of(raw.g, step, half), HALF * half)
 
 
 @gluon.jit
@@ -44,19 +46,19 @@ def _store_results(O, Errors, values, segment, step, REVERSE: gl.constexpr, HEAD
 @gluon.jit
 def feed(tensors, raw, values, segment, REVERSE: gl.constexpr, HEADS: gl.constexpr):
     Q, K, V, G, O, Errors = tensors
-    for step in range(raw.k.shape[0]):
+    for step in range(raw.barriers.shape[0]):
         _start_raw(Q, K, G, raw, segment, step, REVERSE, HEADS)
     for step in range(values.v.shape[0]):
         _start_values(V, values, segment, step, REVERSE, HEADS)
     for step in tl.range(segment.chunks + 1, disable_licm=True):
         if step < segment.chunks:
-            hand_back_raw("sync", HEADS)
-            _start_raw(Q, K, G, raw, segment, step + raw.k.shape[0], REVERSE, HEADS)
+            hand_back_raw("sync")
+            _start_raw(Q, K, G, raw, segment, step + raw.barriers.shape[0], REVERSE, HEADS)
         if step >= 2:  # Into the stage whose results left at the last meeting.
             tma.store_wait(0)
             tl.debug_barrier()
             _start_values(V, values, segment, step - 2 + values.v.shape[0], REVERSE, HEADS)
-        meet(values, HEADS)
+        meet(values)
         if step > 0:
             _store_results(O, Errors, values, segment, step - 1, REVERSE, HEADS)
     tma.store_wait(0)

@@ -10,7 +10,15 @@ from ...common.pool import is_long, legs_of, starting_row
 from .feed import feed
 from .prepare import prepare
 from .scan import scan
-from .shared import new_prepared, new_raw, new_values, preparing_warps
+from .shared import new_prepared, new_raw, new_values
+
+
+@gluon.jit
+def _outlast_previous_kernel(JOINS: gl.constexpr):
+    """One program is enough for that. If each waited, it would keep its SM from the next."""
+    if JOINS:
+        if gl.program_id(0) == gl.num_programs(0) - 1:
+            wait_for_previous_kernel(True)
 
 
 @gluon.jit(do_not_specialize=["n_tokens", "span", "has_start", "has_end"])
@@ -55,11 +63,13 @@ def fused_scan_sm90(
     hv = index % HEADS.HV
     sequence, start, first_chunk, place = find_segment(Segments, index // HEADS.HV, n_tokens, span)
     if place < 0:
+        _outlast_previous_kernel(JOINS)
         return
     segment = Segment(start, first_chunk, gl.cdiv(start.left, CHUNK), hv, row)
     ends = Start, End, sequence * HEADS.HV + hv, has_start != 0, has_end != 0
     if pool is not None:
         if not is_long(pool.handover, sequence, True):
+            _outlast_previous_kernel(JOINS)
             return
         source, has_row = starting_row(Start, pool, sequence)
         ends = source, End, hv, has_row, has_row
@@ -73,7 +83,7 @@ def fused_scan_sm90(
             (prepare, (gates, Scales, raw, prepared, values, segment, scale, REVERSE, HEADS, ACT)),
             (feed, (copied, raw, values, segment, REVERSE, HEADS)),
         ],
-        [preparing_warps(HEADS.per_channel), 1],
+        [4, 1],
         [REGISTERS, 24],
     )
-    wait_for_previous_kernel(JOINS)
+    _outlast_previous_kernel(JOINS)

@@ -10,34 +10,30 @@ from ...common import records
 from ...common.places import CHUNK, chunk_at
 from ...common.steps import activate_beta, activate_gate, gate_parameters, inverse_norm
 from ...common.tokens import load_raw_scalars
-from .channel_decay import kda_pairs, new_exchange
+from ...gluon.square import TILES, in_a_tile
+from .kda_keys import kda_pairs
 from .keys import gdn_pairs
-from .layouts import HALF, TILE, in_tiles, of_tiles
-from .shared import meet, stage_of, wait_for_stage
+from .layouts import HALF, TILE
+from .shared import half_of, meet, stage_of, wait_for_stage
 from .solve import new_scratch, solve, store_identity
 
-
-@gluon.constexpr_function
-def _by_token(warps):
-    """Of [tile, token]."""
-    return gl.BlockedLayout([1, 1], [1, 32], [warps, 1], [1, 0])
+_TOKENS = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0]))  # [tile, token]
 
 
 @gluon.jit
 def _tokens():
-    LAYOUT: gl.constexpr = _by_token(gl.num_warps())
-    tile, token = gl.arange(0, 4, gl.SliceLayout(1, LAYOUT)), gl.arange(0, TILE, gl.SliceLayout(0, LAYOUT))
+    tile, token = gl.arange(0, 4, gl.SliceLayout(1, _TOKENS)), gl.arange(0, TILE, gl.SliceLayout(0, _TOKENS))
     return TILE * tile[:, None] + token[None, :]
 
 
 @gluon.jit
 def _as_rows(x):
-    return gl.convert_layout(x, gl.SliceLayout(2, of_tiles(gl.num_warps())))[:, :, None]
+    return gl.convert_layout(x, gl.SliceLayout(2, TILES))[:, :, None]
 
 
 @gluon.jit
 def _as_columns(x):
-    return gl.convert_layout(x, gl.SliceLayout(1, of_tiles(gl.num_warps())))[:, None, :]
+    return gl.convert_layout(x, gl.SliceLayout(1, TILES))[:, None, :]
 
 
 @gluon.jit
@@ -58,12 +54,12 @@ def _store_record(Scales, record, prepared, step, g, beta, k_norm, q_norm, HEADS
     gl.store(records.vector(Scales, record, records.BETA, HEADS, _tokens()), beta)
     gl.store(records.vector(Scales, record, records.K_NORM, HEADS, _tokens()), k_norm)
     gl.store(records.vector(Scales, record, records.Q_NORM, HEADS, _tokens()), q_norm)
-    EACH: gl.constexpr = in_every_warp(gl.num_warps())
+    EACH: gl.constexpr = in_every_warp(4)
     if HEADS.per_channel:
         for half in gl.static_range(2):
             decay = 1.0
             for tile in gl.static_range(4):
-                decay *= stage_of(prepared.decay, step).slice(HALF * (4 * half + tile), HALF).load(EACH)
+                decay *= half_of(prepared.decay, step, half).slice(HALF * tile, HALF).load(EACH)
             gl.store(records.decay_of(Scales, record, HEADS) + HALF * half + gl.arange(0, HALF, EACH), decay)
     else:
         gate = running_sum(gl.convert_layout(g.reshape([CHUNK]), EACH))
@@ -75,9 +71,8 @@ def prepare(
     gates, Scales, raw, prepared, values, segment, scale, REVERSE: gl.constexpr, HEADS: gl.constexpr, ACT: gl.constexpr
 ):
     G, ALog, DtBias, Beta = gates
-    TOKENS: gl.constexpr = _by_token(gl.num_warps())
-    HAS_QUERIES: gl.constexpr = prepared.readers.shape[1] > 2 * CHUNK
-    scratch, exchange, hv = new_scratch(), new_exchange() if HEADS.per_channel else (), segment.hv
+    HAS_QUERIES: gl.constexpr = prepared.readers.shape[1] > CHUNK
+    scratch, hv = new_scratch(), segment.hv
     store_identity(scratch)
     scalars = _load_scalars(G, Beta, chunk_at(segment, 0, REVERSE, HEADS)[0], hv, HEADS)
     if not HEADS.per_channel:
@@ -88,30 +83,30 @@ def prepare(
         scalars = _load_scalars(G, Beta, chunk_at(segment, step + 1, REVERSE, HEADS)[0], hv, HEADS)
         wait_for_stage(raw, step)
         if HEADS.per_channel:
-            kk, qk, k_squares, q_squares = kda_pairs(raw, prepared, exchange, step, ALog, DtBias, at, hv, HEADS, ACT)
+            kk, qk, k_squares, q_squares = kda_pairs(raw, prepared, step, ALog, DtBias, at, hv, HEADS, ACT)
             from_start, to_end, between = 1.0, 1.0, 1.0
         else:
             g = activate_gate((g, rate, bias, _tokens() < at.left), ACT)
             gate, total = running_sum(g, 1), gl.sum(g, 1)[:, None]
             from_start, to_end = gl.exp2(gate), gl.exp2(total - gate)
             between = gl.exp2(_as_rows(gate) - _as_columns(gate))
-            kk, qk, k_squares, q_squares = gdn_pairs(raw, prepared, step, HEADS)
+            kk, qk, k_squares, q_squares = gdn_pairs(raw, prepared, step)
             _store_vector(prepared.decay, step, gl.exp2(total).broadcast_to([4, TILE]))
         k_rows, q_rows = inverse_norm(k_squares, ACT), inverse_norm(q_squares, ACT)
-        k_norm, q_norm = gl.convert_layout(k_rows, TOKENS), gl.convert_layout(q_rows, TOKENS)
+        k_norm, q_norm = gl.convert_layout(k_rows, _TOKENS), gl.convert_layout(q_rows, _TOKENS)
         writing = _as_columns(k_norm * beta) * between
         _store_vector(prepared.minus_k_scale, step, -k_norm * from_start)
         _store_vector(prepared.q_scale, step, q_norm * scale * from_start)
         _store_vector(prepared.tail_scale, step, k_norm * beta * to_end)
-        row, column = in_tiles()
+        row, column = in_a_tile()
         p = gl.where((column <= row) & HAS_QUERIES, qk * writing * (q_rows * scale)[:, :, None], 0.0)
         solved = solve(scratch, kk * writing * -k_rows[:, :, None], p)
         high = rounded(solved, prepared.high.dtype)
         stage_of(prepared.high, step).store(high)
         stage_of(prepared.low, step).store(rounded(solved - to_float32(high), high.dtype))
         fence_async_shared()
-        meet(values, HEADS)
+        meet(values)
         if REVERSE:
             if segment.row == 0:
                 _store_record(Scales, record, prepared, step, g, beta, k_norm, q_norm, HEADS)
-    meet(values, HEADS)
+    meet(values)

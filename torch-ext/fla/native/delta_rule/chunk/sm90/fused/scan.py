@@ -13,14 +13,14 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from .....device.hopper import product
 from .....device.mma_sync import accumulator
-from .....device.operands import as_left_operand, joined, keep_order, rounded, to_float32
-from ...common.places import CHUNK, chunk_at
+from .....device.operands import as_left_operand, joined, keep_order, left_and_right, rounded, side_by_side, to_float32
+from ...common.places import chunk_at
 from ...common.pool import leg_chunks, leg_row
 from ...common.states import state_entries
 from ...common.steps import headroom
 from ..copies import HEAD, matrix
-from .layouts import HALF, TILE, as_in_memory, from_memory, left_and_right, of_product, side_by_side, to_memory
-from .shared import meet, stage_of, wait_for_stage
+from .layouts import HALF, TILE, as_in_memory, from_memory, of_product, to_memory
+from .shared import half_of, meet, stage_of, wait_for_stage
 
 
 @gluon.jit
@@ -61,8 +61,8 @@ def _store_block(States, record, row, s_low, HEADS: gl.constexpr):
 @gluon.jit
 def _keys(ring, step, tile: gl.constexpr, ROWS: gl.constexpr):
     """Both halves of the tile's keys, and with 32 ROWS of its queries."""
-    both = stage_of(ring, step)
-    return both.slice(ring.shape[1] // 8 * tile, ROWS), both.slice(ring.shape[1] // 8 * (4 + tile), ROWS)
+    FIRST: gl.constexpr = ring.shape[1] // 4 * tile
+    return half_of(ring, step, 0).slice(FIRST, ROWS), half_of(ring, step, 1).slice(FIRST, ROWS)
 
 
 @gluon.jit
@@ -82,13 +82,15 @@ def _start_writing(s, written, keys):
 def _load_decay(prepared, step, tile: gl.constexpr, HEADS: gl.constexpr):
     """For each half of the state."""
     ROWS: gl.constexpr = 16 * gl.num_warps()
-    decays, halves = stage_of(prepared.decay, step), ()
+    halves = ()
     if HEADS.per_channel:
         for half in gl.static_range(2):
-            decay = decays.slice(HALF * (4 * half + tile), HALF).load(gl.SliceLayout(0, as_in_memory(ROWS)))
+            decay = half_of(prepared.decay, step, half).slice(HALF * tile, HALF)
+            decay = decay.load(gl.SliceLayout(0, as_in_memory(ROWS)))
             halves += (from_memory(decay[None, :].broadcast_to([ROWS, HALF])),)
     else:
-        decay = decays.slice(TILE * tile, 1).load(gl.SliceLayout(0, of_product(ROWS, HALF)))[None, :]
+        decay = stage_of(prepared.decay, step).slice(TILE * tile, 1)
+        decay = decay.load(gl.SliceLayout(0, of_product(ROWS, HALF)))[None, :]
         halves = decay, decay
     return halves
 
@@ -114,7 +116,9 @@ def _by_token(vectors, step, tile: gl.constexpr):
 @gluon.jit
 def _triangle(ring, step, number: gl.constexpr, REVERSE: gl.constexpr):
     triangle = stage_of(ring, step).slice(TILE * number, TILE)
-    return (triangle if REVERSE else triangle.permute((1, 0))).load(gl.DotOperandLayout(1, accumulator(gl.num_warps()), 2))
+    return (triangle if REVERSE else triangle.permute((1, 0))).load(
+        gl.DotOperandLayout(1, accumulator(gl.num_warps()), 2)
+    )
 
 
 @gluon.jit
@@ -170,17 +174,18 @@ def _backward(read, given):
 @gluon.jit
 def _walk(s, first, end, States, prepared, values, segment, REVERSE: gl.constexpr, HEADS: gl.constexpr):
     """Through the steps first:end. A load from shared memory waits for every `wgmma` before it, so a tile's are made
-    at the end of the tile before. KDA has registers only for its decay there."""
+    at the end of the tile before. KDA has no registers for that, and waits for its preparation anyway."""
     DTYPE: gl.constexpr = values.v.dtype
     REPLAY: gl.constexpr = States is not None and not REVERSE
     SHRINK: gl.constexpr = headroom(DTYPE, States is not None)
     EARLY: gl.constexpr = not HEADS.per_channel
     s = s[0] * (1 / SHRINK), s[1] * (1 / SHRINK)
     for step in tl.range(first, end, disable_licm=True):
-        meet(values, HEADS)
+        meet(values)
         wait_for_stage(values, step)
-        decay, results = _load_decay(prepared, step, 3 * REVERSE, HEADS), ()
+        results = ()
         if EARLY:
+            decay = _load_decay(prepared, step, 3 * REVERSE, HEADS)
             given = _load_operands(prepared, values, step, 3 * REVERSE, REVERSE)
         for n in gl.static_range(4):
             s_low = rounded(s[0], DTYPE), rounded(s[1], DTYPE)
@@ -191,6 +196,8 @@ def _walk(s, first, end, States, prepared, values, segment, REVERSE: gl.constexp
             else:
                 read = _start_reading(s_low, _keys(prepared.readers, step, n, TILE if REPLAY else 2 * TILE))
             keep_order()
+            if not EARLY:
+                decay = _load_decay(prepared, step, 3 - n if REVERSE else n, HEADS)
             s = s[0] * decay[0], s[1] * decay[1]
             if not EARLY:
                 given = _load_operands(prepared, values, step, 3 - n if REVERSE else n, REVERSE)
@@ -203,8 +210,8 @@ def _walk(s, first, end, States, prepared, values, segment, REVERSE: gl.constexp
                 s = _start_writing(s, written, _keys(prepared.writers, step, n, TILE))
             results = (result,) + results if REVERSE else results + (result,)
             if n < 3:
-                decay = _load_decay(prepared, step, 2 - n if REVERSE else n + 1, HEADS)
                 if EARLY:
+                    decay = _load_decay(prepared, step, 2 - n if REVERSE else n + 1, HEADS)
                     given = _load_operands(prepared, values, step, 2 - n if REVERSE else n + 1, REVERSE)
             else:
                 target = stage_of(values.results, step)
@@ -236,7 +243,7 @@ def scan(
         s = _load_state(Start, index, segment.row, ROWS, V_FIRST, HEADS)
     if len(legs) == 0:
         s = _walk(s, 0, segment.chunks, States, prepared, values, segment, REVERSE, HEADS)
-        meet(values, HEADS)
+        meet(values)
         if has_end:
             _store_state(End, index, segment.row, s, V_FIRST, HEADS)
     else:
@@ -246,4 +253,4 @@ def scan(
             target, writes = leg_row(End, legs, leg)
             if writes:
                 _store_state(target, index, segment.row, s, V_FIRST, HEADS)
-        meet(values, HEADS)
+        meet(values)

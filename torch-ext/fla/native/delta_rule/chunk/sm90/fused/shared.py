@@ -18,14 +18,15 @@ from .....device.hopper import named_barrier
 from .....device.operands import MATRIX, VECTOR
 from ...common.places import CHUNK
 from ...sm80.copies import NARROW
-from ..copies import HEAD, allocate, new_barriers
+from ..copies import allocate, new_barriers
 from .layouts import HALF, TILE
 
 _RAW_IS_READ, _MEETING = gl.constexpr(8), gl.constexpr(9)
+_OTHER_THREADS = gl.constexpr(128 + 32)  # Those that prepare, and those that feed.
 
 
 class Raw(NamedTuple):
-    """Each has a chunk for each stage. One that a call lacks is another name for `k`."""
+    """Each has both halves of a chunk for each stage. One that a call lacks is another name for `k`."""
 
     q: Any
     k: Any
@@ -34,7 +35,7 @@ class Raw(NamedTuple):
 
 
 class Prepared(NamedTuple):
-    """What the scan reads, in two stages. The first two have all of one half of the channels above the other half."""
+    """What the scan reads, in two stages. The keys, and KDA's decay, have a buffer for each half."""
 
     readers: Any  # For each tile, its 16 keys and then its 16 queries. KDA's have their decay from the tile's start.
     writers: Any  # KDA's keys, with their decay to the tile's end. GDN's are its readers.
@@ -52,35 +53,31 @@ class Values(NamedTuple):
     results: Any  # Another name for `v`, but for the replay's errors, which are transposed.
 
 
-@gluon.constexpr_function
-def preparing_warps(per_channel):
-    """One for each tile, or in KDA for each half of a tile's channels."""
-    return 8 if per_channel else 4
-
-
 @gluon.jit
 def new_raw(Q, K, G, HEADS: gl.constexpr):
     STAGES: gl.constexpr = 1 if HEADS.per_channel else 2
-    k = allocate(K, STAGES)
+    k = allocate(K, 2 * STAGES)
     q, g = k, k
     if Q is not None:
-        q = allocate(Q, STAGES)
+        q = allocate(Q, 2 * STAGES)
     if HEADS.per_channel:
-        g = allocate(G, STAGES)
+        g = allocate(G, 2 * STAGES)
     return Raw(q, k, g, new_barriers(STAGES))
 
 
 @gluon.jit
-def _new_vectors(SIZE: gl.constexpr = CHUNK):
-    return gl.allocate_shared_memory(gl.float32, [2, SIZE], VECTOR)
+def _new_vectors():
+    return gl.allocate_shared_memory(gl.float32, [2, CHUNK], VECTOR)
 
 
 @gluon.jit
 def new_prepared(Q, K, HEADS: gl.constexpr):
-    readers = gl.allocate_shared_memory(K.dtype, [2, (2 if Q is None else 4) * CHUNK, HALF], MATRIX)
-    writers, decay = readers, _new_vectors(4 * HEAD if HEADS.per_channel else CHUNK)
+    readers = gl.allocate_shared_memory(K.dtype, [4, CHUNK if Q is None else 2 * CHUNK, HALF], MATRIX)
     if HEADS.per_channel:
-        writers = gl.allocate_shared_memory(K.dtype, [2, 2 * CHUNK, HALF], MATRIX)
+        writers = gl.allocate_shared_memory(K.dtype, [4, CHUNK, HALF], MATRIX)
+        decay = gl.allocate_shared_memory(gl.float32, [4, 4 * HALF], VECTOR)
+    else:
+        writers, decay = readers, _new_vectors()
     high = gl.allocate_shared_memory(K.dtype, [2, 2 * CHUNK, TILE], NARROW)
     low = gl.allocate_shared_memory(K.dtype, [2, 2 * CHUNK, TILE], NARROW)
     return Prepared(readers, writers, decay, high, low, _new_vectors(), _new_vectors(), _new_vectors())
@@ -102,17 +99,21 @@ def stage_of(ring, step):
 
 
 @gluon.jit
+def half_of(ring, step, half):
+    return stage_of(ring, 2 * step + half)
+
+
+@gluon.jit
 def wait_for_stage(ring, step):
     """In `Raw` or in `Values`."""
-    mbarrier.wait(stage_of(ring.barriers, step), step // ring[0].shape[0] & 1)
+    mbarrier.wait(stage_of(ring.barriers, step), step // ring.barriers.shape[0] & 1)
 
 
 @gluon.jit
-def meet(values, HEADS: gl.constexpr):
-    WARPS: gl.constexpr = values.v.shape[-1] // 16 + preparing_warps(HEADS.per_channel) + 1
-    named_barrier("sync", _MEETING, gl.constexpr(32 * WARPS))
+def meet(values):
+    named_barrier("sync", _MEETING, gl.constexpr(2 * values.v.shape[-1] + _OTHER_THREADS))
 
 
 @gluon.jit
-def hand_back_raw(HOW: gl.constexpr, HEADS: gl.constexpr):
-    named_barrier(HOW, _RAW_IS_READ, gl.constexpr(32 * (preparing_warps(HEADS.per_channel) + 1)))
+def hand_back_raw(HOW: gl.constexpr):
+    named_barrier(HOW, _RAW_IS_READ, _OTHER_THREADS)

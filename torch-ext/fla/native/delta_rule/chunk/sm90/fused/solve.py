@@ -9,9 +9,10 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from .....device.operands import left_and_right, side_by_side
 from ...common.places import CHUNK
-from .layouts import TILE, filled, in_tiles, left_and_right, side_by_side
-
+from ...gluon.square import TILES, in_a_tile
+from .layouts import TILE
 
 
 class Scratch(NamedTuple):
@@ -27,8 +28,8 @@ def new_scratch():
 
 @gluon.jit
 def store_identity(scratch):
-    row, column = in_tiles()
-    eye = gl.where(row == column, 1.0, filled([4, TILE, TILE], 0))
+    row, column = in_a_tile()
+    eye = gl.where(row == column, 1.0, gl.full([4, TILE, TILE], 0, gl.float32, TILES))
     scratch.starts.slice(0, CHUNK).store(eye.reshape([CHUNK, TILE]))
 
 
@@ -58,7 +59,7 @@ def _from_columns(parts):
 def solve(scratch, m, p):
     """[128, 16]: the four tiles' T, and then their W. Only the entries of `m` below its diagonal are read."""
     # Of [T or W, tile, row, column].
-    ROWS: gl.constexpr = gl.BlockedLayout([1, 1, 1, 16], [2, 1, 16, 1], [1, gl.num_warps(), 1, 1], [3, 2, 0, 1])
+    ROWS: gl.constexpr = gl.BlockedLayout([1, 1, 1, 16], [2, 1, 16, 1], [1, 4, 1, 1], [3, 2, 0, 1])
     scratch.pairs.store(m)
     scratch.starts.slice(CHUNK, CHUNK).store(p.reshape([CHUNK, TILE]))
     tl.debug_barrier()
