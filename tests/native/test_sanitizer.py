@@ -32,7 +32,7 @@ def findings(report):
     warp through shared memory. ptxas drops the warp's barrier as needless, of which racecheck warns.
     """
     count = int(re.search(r"SUMMARY: (\d+) (errors?|hazards?)", report)[1])
-    specialised = "fused_scan_sm90|scan_sm90|summarise_sm90|attend_sm90_wide"
+    specialised = "fused_scan_sm90|fused_summarise_sm90|attend_sm90_wide"
     reads = re.findall(rf"Race reported between Read access at (?:{specialised})\+(0x[0-9a-f]+)", report)
     warned = re.findall(r"Warning: Race reported between \w+ access at (\w+)", report)
     return count - sum(int(offset, 16) < 0x800 for offset in reads) - sum(not is_gluon(name) for name in warned)
@@ -46,7 +46,7 @@ def findings(report):
         ("Error", "Write", "fused_scan_sm90+0xe0", 1),
         ("Error", "Read", "scan+0xe0", 1),
         ("Warning", "Write", "scan+0x13f0", 0),
-        ("Warning", "Write", "scan_sm90+0x13f0", 1),
+        ("Warning", "Write", "fused_scan_sm90+0x13f0", 1),
     ],
 )
 def test_only_tritons_own_code_is_passed_over(severity, access, place, count):

@@ -19,7 +19,7 @@ from support.delta_rule import (
     our_routes,
     tokens,
 )
-from support.kernel_sets import FINELY_SPLIT, FUSED_PLAN, SETS, launches, on_set, use_gluon
+from support.kernel_sets import NARROW, SETS, choices_of, launches, on_set, stage_on, use_gluon
 from support.layer_ops import convolution
 from support.reference import relative_error
 from support.server import Server
@@ -52,20 +52,17 @@ def for_update(x):
 
 @pytest.mark.parametrize(("kind", "name"), [on_set(name, kind, name) for kind, name in SETS if "parallel" not in name])
 def test_each_kernel_set_reads_and_writes_the_pool_and_leaves_checkpoints(kind, name, monkeypatch):
-    arch = "sm80" if "mma.sync" in name else "sm90" if name in ("gluon", "fused", "gluon split") else None
+    arch = "sm80" if "mma.sync" in name else "sm90" if "gluon" in name else None
     use_gluon(monkeypatch, arch) if arch else allow_16_bits(monkeypatch)
     lengths, offsets, starts = [1, 200, 0, 64, 17], [0, 128, 0, 64, 0], [0, 1, 201, 201, 265]
-    v_first, dtype = "split" in name, torch.bfloat16 if "split" in name or name == "fused" else torch.float32
+    v_first, dtype = "split" in name, torch.bfloat16 if "split" in name or name == "gluon" else torch.float32
     sizes = (128, 128) if arch or GPU else (64, 64)
     x = make(kind, lengths, heads=(1, 1), sizes=sizes, dtype=torch.bfloat16, state_v_first=v_first)
     pool = torch.cat([x["initial_state"]] * 3).to(dtype)
     before, fresh = pool.clone(), [False, False, False, True, False]
     rows = {"final_state_indices": indices(5, 1, 7, 8, 9), "checkpoint_indices": indices(10, 11, 12, 13, 14)}
     rows |= {"has_initial_state": ~indices(*fresh, dtype=torch.bool), "checkpoint_offsets": indices(*offsets)}
-    choices = (
-        FUSED_PLAN if name == "fused" else FINELY_SPLIT if "split" in name else {"may_split": False, "fills_gpu": False}
-    )
-    with plan.override(**choices), launches() as ran:
+    with plan.override(**choices_of(name) or NARROW), launches() as ran:
         o = UPDATE[kind](
             **for_update(x),
             state=pool,
@@ -73,8 +70,7 @@ def test_each_kernel_set_reads_and_writes_the_pool_and_leaves_checkpoints(kind, 
             **rows,
             backend="gluon" if arch else "triton",
         )
-    suffix = f"_{arch}" if arch and (kind, arch) != ("kda", "sm90") else ""
-    assert ("fused_scan_sm90" if name == "fused" else f"scan{suffix}") in ran and ("chain" in ran) == ("split" in name)
+    assert stage_on(arch, "scan") in ran and ("chain" in ran) == ("split" in name)
     for n, final_row in (0, 5), (1, 1), (3, 8), (4, 9):
         alone = {"initial_state": before[n : n + 1].float() * (not fresh[n]), "cu_seqlens": None}
         own = slice(starts[n], starts[n] + lengths[n])

@@ -14,7 +14,7 @@ from support.kernel_sets import across_ranks, gluon_set_of
 from support.steps import STEP, make_step
 
 RAGGED, LONG = [65, 0, 7, 300], [2050, 0, 1, 70]
-EVEN = [65, 0, 7, 330, 300, 290, 280]  # No sequence has more than `Plan.even_share` of 24 heads' work.
+EVEN = [65, 0, 7, 330, 300, 290, 280]  # With 24 heads, RAGGED has a straggler and this has none.
 LATENT_CASES = [
     mla.Case((0, 1, 65, 3000)),
     mla.Case((260, 2, 700), queries=(4, 8, 3), page_size=16),
@@ -106,28 +106,27 @@ def _attending(gluon_set, kernels, cache_dtype=DTYPE):
 
 
 _KDA, _WARP = "fill_levels prepare_kda scan gradients", "prepare_gdn_in_a_warp"
-_HOPPER_GDN, _MMA_SYNC_GDN = "scan_sm90 gdn_gradients_sm90", f"{_WARP} scan_sm80 gdn_gradients_sm80"
-_EITHER_WAY = f"fused_scan_sm90 {_WARP} {_HOPPER_GDN}"
+_HOPPER_GDN, _MMA_SYNC_GDN = "fused_scan_sm90 gdn_gradients_sm90", f"{_WARP} scan_sm80 gdn_gradients_sm80"
+_HOPPER_KDA, _HOPPER_SPLIT = "fused_scan_sm90 kda_gradients_sm90", "fused_summarise_sm90 chain"
 _FLOAT16 = "normalise measure choose_factors apply_factor"
 _MMA_SYNC_KDA = "prepare_kda_gluon scan_sm80 fill_levels gradients"
-_SERVING = f"decode_kernel fill_tables {_WARP} prepare_kda_gluon number_tokens conv_forward_kernel conv_update_kernel"
+_SERVING = "decode_kernel fill_tables number_tokens conv_forward_kernel conv_update_kernel"
 SCENARIOS = {
     "gdn split": _training(None, f"{_WARP} summarise chain scan gradients", "gdn", LONG, **FUSED),
     "gdn bare": _training(None, f"{_WARP} prepare_gdn scan gradients", "gdn", 70, **BARE),
     "gdn float16": _training(None, f"{_FLOAT16} {_WARP} scan gradients", "gdn", 70, dtype=torch.float16),
     "kda split": _training(None, f"{_KDA} summarise chain", "kda", LONG, **FUSED),
     "kda bare": _training(None, _KDA, "kda", 70, **BARE),
-    "hopper fused": _training("sm90", _EITHER_WAY, "gdn", EVEN, heads=(12, 24), **FUSED),
-    "hopper fused bare": _training(
-        "sm90", f"fused_scan_sm90 {_HOPPER_GDN}", "gdn", 450, batch=3, heads=(12, 24), **BARE
-    ),
-    "hopper uneven": _training("sm90", _EITHER_WAY, "gdn", RAGGED, heads=(12, 24), **FUSED),
-    "hopper split": _training("sm90", f"{_WARP} summarise_sm90 chain {_HOPPER_GDN}", "gdn", LONG, **FUSED),
-    "hopper narrow": _training("sm90", f"{_WARP} {_HOPPER_GDN}", "gdn", 300, heads=(12, 24), sizes=(96, 72)),
-    "hopper float16": _training("sm90", f"{_FLOAT16} {_EITHER_WAY}", "gdn", EVEN, heads=(12, 24), dtype=torch.float16),
-    "hopper kda": _training("sm90", "prepare_kda_gluon scan kda_gradients_sm90", "kda", RAGGED, heads=(8, 16), **FUSED),
+    "hopper even": _training("sm90", _HOPPER_GDN, "gdn", EVEN, heads=(12, 24), **FUSED),
+    "hopper bare": _training("sm90", _HOPPER_GDN, "gdn", 450, batch=3, heads=(12, 24), **BARE),
+    "hopper straggler": _training("sm90", _HOPPER_GDN, "gdn", RAGGED, heads=(12, 24), **FUSED),
+    "hopper split": _training("sm90", f"{_HOPPER_SPLIT} {_HOPPER_GDN}", "gdn", LONG, **FUSED),
+    "hopper narrow": _training("sm90", _HOPPER_GDN, "gdn", 300, heads=(12, 24), sizes=(96, 72), time_split=False),
+    "hopper float16": _training("sm90", f"{_FLOAT16} {_HOPPER_GDN}", "gdn", EVEN, heads=(12, 24), dtype=torch.float16),
+    "hopper kda": _training("sm90", _HOPPER_KDA, "kda", RAGGED, heads=(12, 24), **FUSED),
+    "hopper kda split": _training("sm90", f"{_HOPPER_SPLIT} {_HOPPER_KDA}", "kda", LONG, **FUSED),
     "hopper wide values": _training(
-        "sm90", f"{_WARP} scan_sm90 gdn_gradients_sm80", "gdn", 300, heads=(12, 24), sizes=(96, 192)
+        "sm90", f"{_HOPPER_SPLIT} fused_scan_sm90 gdn_gradients_sm80", "gdn", 1100, heads=(2, 4), sizes=(96, 192)
     ),
     "mma.sync split": _training("sm80", f"{_MMA_SYNC_GDN} summarise_sm80 chain", "gdn", LONG, **FUSED),
     "mma.sync narrow": _training(
@@ -139,8 +138,8 @@ SCENARIOS = {
     "mma.sync kda": _training("sm80", f"{_MMA_SYNC_KDA} summarise_sm80 chain", "kda", LONG, **FUSED),
     "context parallel": Scenario(dividing, "triton", f"{_WARP} {_KDA} summarise chain halve_maps chain_slots"),
     "decoding": Scenario(decoding, "triton", "decode_kernel"),
-    "hopper serving": Scenario(serving, "auto", f"{_SERVING} scan_sm90 scan", "sm90"),
-    "mma.sync serving": Scenario(serving, "auto", f"{_SERVING} scan_sm80", "sm80"),
+    "hopper serving": Scenario(serving, "auto", f"{_SERVING} fused_scan_sm90", "sm90"),
+    "mma.sync serving": Scenario(serving, "auto", f"{_SERVING} {_WARP} prepare_kda_gluon scan_sm80", "sm80"),
     "mla": _attending(None, "attend"),
     "mla fp8": _attending(None, "attend", torch.float8_e4m3fn),
     "hopper mla": _attending("sm90", "attend_sm90 attend_sm90_wide"),

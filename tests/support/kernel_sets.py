@@ -22,15 +22,18 @@ from support.delta_rule import CHUNK, DEVICE, GPU, TOKENS
 
 HOPPER = hardware.Hardware("cuda", "sm90", 132, 227 * 1024, (3, 6))
 PORTABLE_SETS = ["portable", "split", "context parallel"]
-HOPPER_SETS = ["gluon", "fused", "gluon split", "gluon context parallel"]
+HOPPER_SETS = ["gluon", "gluon narrow", "gluon split", "gluon context parallel"]
 MMA_SYNC_SETS = ["mma.sync", "mma.sync split", *["mma.sync context parallel"] * GPU]
 GLUON_SETS = HOPPER_SETS + MMA_SYNC_SETS
 SETS = [(kind, name) for kind in ("gdn", "kda") for name in PORTABLE_SETS + MMA_SYNC_SETS]
-SETS += [*(("gdn", name) for name in HOPPER_SETS), ("kda", "gluon"), ("kda", "fused")]
+# The narrow scan has the wide one's bits, and context parallel has the time split's kernels.
+SETS += [("gdn", name) for name in HOPPER_SETS if GPU or name != "gluon narrow"]
+SETS += [("kda", name) for name in HOPPER_SETS if GPU or name in ("gluon", "gluon split")]
 RANKS = 4
 # With these, a call of four chunks and few heads is split along time, as finely as on a large GPU.
 FINELY_SPLIT = {"shortest_segment": 1, "sm_count": 132}
-FUSED_PLAN = {"fills_gpu": True, "may_split": False, "sm_count": 1}  # On one SM, every batch is even.
+# Hopper's two tilings. On one SM, no sequence is a straggler.
+WIDE, NARROW = {"fills_gpu": True, "may_split": False, "sm_count": 1}, {"fills_gpu": False, "may_split": False}
 
 
 def on_set(name, *values):
@@ -108,26 +111,32 @@ def across_ranks(op):
         yield run
 
 
+def choices_of(name):
+    """For `plan.override`."""
+    return FINELY_SPLIT if "split" in name else {"gluon": WIDE, "gluon narrow": NARROW}.get(name, {})
+
+
+def stage_on(arch, stage):
+    """The name of a Gluon set's kernel, or without an `arch` of the portable one."""
+    return {None: stage, "sm80": f"{stage}_sm80", "sm90": f"fused_{stage}_sm90"}[arch]
+
+
 @contextlib.contextmanager
 def kernel_set(kind, name):
     """Yields the op. A set that splits needs four chunks and few heads."""
     arch = "sm80" if name in MMA_SYNC_SETS else "sm90" if name in HOPPER_SETS else None
     is_split, is_shared = "split" in name, "context parallel" in name
-    dtypes = set()
 
     def op(**x):
-        dtypes.add(x["q"].dtype)
-        return CHUNK[kind](**x, backend="gluon" if arch else "triton", time_split=is_split or name == "fused")
+        return CHUNK[kind](**x, backend="gluon" if arch else "triton", time_split=is_split)
 
-    choices = FUSED_PLAN if name == "fused" else FINELY_SPLIT if is_split else {}
+    choices = choices_of(name)
     with pytest.MonkeyPatch.context() as patch, plan.override(**choices):
         use_gluon(patch, arch) if arch else allow_16_bits(patch)
         with launches() as names, across_ranks(op) as divided:
             yield divided if is_shared else op
 
-    ran, suffix = set(names), f"_{arch}" if arch and (kind, arch) != ("kda", "sm90") else ""
-    assert any(map(is_gluon, ran)) == bool(arch), ran
-    assert ("fused_scan_sm90" if name == "fused" else "scan" + suffix) in ran, ran
+    ran = set(names)
+    assert any(map(is_gluon, ran)) == bool(arch) and stage_on(arch, "scan") in ran, ran
     assert ("chain_slots" in ran) == is_shared, ran
-    summary = "summarise" + ("" if suffix == "_sm90" and torch.float16 in dtypes else suffix)
-    assert ("chain" in ran, summary in ran) == (is_split, is_split or is_shared), ran
+    assert ("chain" in ran, stage_on(arch, "summarise") in ran) == (is_split, is_split or is_shared), ran

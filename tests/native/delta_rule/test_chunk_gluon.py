@@ -5,13 +5,14 @@ from unittest import mock
 
 import pytest
 import torch
-from fla_bundle.native.delta_rule.chunk import plan
+from fla_bundle.native.delta_rule.chunk import plan, rounds
 from fla_bundle.native.runtime import launch
 from support import delta_rule as cases
 from support import gluon_model
-from support.cards import as_card, route_of, this_card
+from support.cards import as_card, route_of, this_card, without_replays
 from support.delta_rule import BOUNDED, FUSED, GPU, TOKENS
-from support.kernel_sets import FUSED_PLAN, HOPPER, launches, use_gluon
+from support.kernel_sets import FINELY_SPLIT, HOPPER, NARROW, WIDE, launches, use_gluon
+from support.reference import relative_error
 from support.targets import TRITONS, compile_elsewhere, hardware_of, meta
 
 
@@ -45,31 +46,55 @@ def test_each_broken_condition_is_refused(change, reason):
         route_of(card, op, **meta_call(**change), backend="gluon")
 
 
+def scans_of(monkeypatch, **x):
+    """Each launch of Hopper's scan for a call on meta tensors, as its programs and their rows."""
+    found = []
+
+    def note(kernel, device, grid, args, constants):
+        found.extend([(grid[0], constants["BV"])] if kernel.__name__ == "fused_scan_sm90" else [])
+
+    monkeypatch.setattr(launch, "start", note)
+    with as_card(HOPPER), without_replays():
+        o = cases.CHUNK["kda" if x["g"].ndim == 4 else "gdn"](**x)[0]
+        if o.requires_grad:
+            o.backward(torch.empty_like(o))
+    return found
+
+
+@pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
 @pytest.mark.parametrize(
-    ("batch", "heads", "options", "fused"),
+    ("batch", "heads", "options", "scans"),
     [
-        (4, 32, {}, True),
-        (2, 32, {}, False),
-        (1, 8, {}, False),
-        (4, 32, {"time_split": False}, False),
-        (4, 32, {"use_qk_l2norm_in_kernel": False}, True),
-        (4, 32, {"backend": "triton"}, False),
-        (4, 32, {"return_intermediate_states": True}, False),
+        (4, 32, {}, [(128, 128)]),
+        (4, 32, {"use_qk_l2norm_in_kernel": False, "dtype": torch.float16}, [(128, 128)]),
+        (1, 64, {}, [(128, 64)]),
+        (1, 32, {}, [(128, 128)]),
+        (1, 8, {}, [(128, 128)]),
+        (1, 32, {"time_split": False}, [(64, 64)]),
+        (1, 32, {"cu_seqlens": meta(2, dtype=torch.int32)}, [(128, 128)]),
+        (1, 32, {"cu_seqlens": meta(9, dtype=torch.int32)}, [(128, 64), (256, 128)]),
+        (4, 32, {"backend": "triton"}, []),
+        (4, 32, {"return_intermediate_states": True}, []),
     ],
 )
-def test_only_a_full_gpu_takes_the_fused_kernel_whatever_the_length(batch, heads, options, fused, monkeypatch):
-    monkeypatch.setattr(launch, "start", lambda *_: None)
-    for length in 1, 100_000:
-        with as_card(HOPPER), launches() as ran:
-            cases.CHUNK["gdn"](**meta_call(batch=batch, length=length, heads=(heads, heads), **options))
-        assert ("fused_scan_sm90" in ran) == fused
+def test_hoppers_scan_fills_the_gpu(kda, batch, heads, options, scans, monkeypatch):
+    assert scans_of(monkeypatch, **meta_call(kda, batch=batch, length=8192, heads=(heads, heads), **options)) == scans
+
+
+@pytest.mark.parametrize(
+    ("batch", "length", "rounds"), [(4, 8192, [2, 2]), (7, 8192, [4, 3]), (4, 512, [4]), (2, 8192, [2])]
+)
+def test_a_large_backward_takes_two_rounds_unless_that_adds_a_wave(batch, length, rounds, monkeypatch):
+    x = meta_call(batch=batch, length=length, heads=(16, 32))
+    backward = scans_of(monkeypatch, **x | {"v": x["v"].requires_grad_()})[1:]
+    assert backward == [(32 * size, 128) for size in rounds for _ in ("replay", "reverse")]
 
 
 @pytest.mark.parametrize(
     ("call", "kernels"),
     [
         ({"K": 64, "V": 64}, {"scan_sm80", "gdn_gradients_sm80"}),
-        ({"K": 96, "V": 192}, {"scan_sm90", "gdn_gradients_sm80"}),
+        ({"K": 96, "V": 192}, {"fused_scan_sm90", "gdn_gradients_sm80"}),
         ({"kda": True, "K": 64}, {"prepare_kda_gluon", "scan_sm80", "gradients"}),
     ],
 )
@@ -82,7 +107,7 @@ def test_hopper_borrows_the_set_for_mma_sync_for_other_head_sizes(call, kernels,
 
 
 def every_launch(hardware, kda):
-    """A call with every option, forward and backward. For GDN, also one that is split and one that is narrow."""
+    """A call with every option, forward and backward. Then one that is split, and one that is narrow."""
 
     def train(**x):
         o = cases.CHUNK["kda" if kda else "gdn"](**x | {"v": x["v"].requires_grad_()})[0]
@@ -90,19 +115,15 @@ def every_launch(hardware, kda):
 
     gates = {"A_log": meta(64), "dt_bias": meta(64 * 96 if kda else 64)}
     train(**meta_call(kda, K=96, cu_seqlens=meta(3, dtype=torch.int32), **gates, **FUSED))
-    if kda:
-        train(**meta_call(kda))
-    else:
-        train(**meta_call(length=4096, heads=(2, 2)))
-        cases.CHUNK["gdn"](**meta_call(heads=(16, 32)))
+    train(**meta_call(kda, length=4096, heads=(2, 2)))
+    cases.CHUNK["kda" if kda else "gdn"](**meta_call(kda))
 
 
 @pytest.mark.targets
 @pytest.mark.parametrize("triton", TRITONS)
 @pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
 def test_hoppers_compile_and_fit(kda, triton):
-    own = ["prepare_kda_gluon", "kda_gradients_sm90"]
-    own = own if kda else ["fused_scan_sm90", "scan_sm90", "summarise_sm90", "gdn_gradients_sm90"]
+    own = ["fused_scan_sm90", "fused_summarise_sm90", "kda_gradients_sm90" if kda else "gdn_gradients_sm90"]
     kernels = compile_elsewhere("sm90", every_launch, kda, triton=triton, only=own, once=triton is not None)
     assert {kernel.name for kernel in kernels} == set(own)
     for kernel in kernels:
@@ -122,19 +143,20 @@ def test_the_set_for_mma_sync_compiles_with_later_tritons(kda, arch, triton):
 
 
 def on_sets(*kernels):
-    """Each is GDN or KDA, and "sm80", "sm90", or "fused" for Hopper's fused kernel."""
+    """Each is GDN or KDA, and "sm80" or "sm90"."""
     return lambda test: pytest.mark.gluon_model(pytest.mark.parametrize(("kind", "name"), kernels)(test))
 
 
-every_kernel = on_sets(("gdn", "sm90"), ("gdn", "fused"), ("kda", "fused"), ("kda", "sm90"), ("gdn", "sm80"), ("kda", "sm80"))
-own_preparation = on_sets(("gdn", "fused"), ("kda", "fused"), ("kda", "sm90"), ("kda", "sm80"))
+every_kernel = on_sets(("gdn", "sm90"), ("kda", "sm90"), ("gdn", "sm80"), ("kda", "sm80"))
+own_preparation = on_sets(("gdn", "sm90"), ("kda", "sm90"), ("kda", "sm80"))
+on_hopper = on_sets(("gdn", "sm90"), ("kda", "sm90"))
 
 
 @pytest.fixture
 def op(kind, name, monkeypatch):
     """The op on the Gluon route. Without a GPU, the model takes those kernels and the interpreter the others."""
     use_gluon(monkeypatch, "sm80" if name == "sm80" else "sm90")
-    with plan.override(**FUSED_PLAN if name == "fused" else {"fills_gpu": False}):
+    with plan.override(**WIDE if name == "sm90" else {"fills_gpu": False}):
         yield cases.on("gluon", cases.CHUNK[kind])
 
 
@@ -158,7 +180,7 @@ def test_gradients(kind, op, lengths, options):
 @pytest.mark.parametrize(
     ("kind", "name", "heads"),
     [
-        *(("gdn", name, (2, 6)) for name in ("sm90", "fused", "sm80")),
+        *(("gdn", name, (2, 6)) for name in ("sm90", "sm80")),
         ("kda", "sm90", (3, 3)),
         *(("kda", name, (1, 2)) for name in ("sm90", "sm80")),
     ],
@@ -171,35 +193,75 @@ def test_smaller_heads_as_views_among_nans(kind, op, heads):
     cases.check(op, x, gradients=True)
 
 
-@on_sets(("gdn", "sm90"), ("gdn", "fused"))
-@pytest.mark.parametrize("values", [40, 192, 256])
-def test_hoppers_scan_takes_any_number_of_values(kind, op, values):
-    with launches() as ran:
-        cases.check(op, make(kind, 70, heads=(1, 1), sizes=(96, values)), gradients=True)
-    assert "scan_sm90" in ran
+@on_sets(("gdn", "sm90"))
+@pytest.mark.parametrize(("values", "choices"), [(40, {}), (192, {}), (256, NARROW), (136, FINELY_SPLIT)], ids=str)
+def test_hoppers_scan_takes_any_number_of_values(kind, op, values, choices):
+    is_split = choices is FINELY_SPLIT
+    with plan.override(**{"may_split": is_split} | choices), launches() as ran:
+        cases.check(op, make(kind, 200 if is_split else 70, heads=(1, 1), sizes=(96, values)), gradients=True)
+    assert "fused_scan_sm90" in ran and ("fused_summarise_sm90" in ran) == is_split
 
 
-@on_sets(("gdn", "fused"))
-@pytest.mark.parametrize(("lengths", "is_even"), [([60, 130, 0, 70], True), ([5, 300, 0, 9], False)])
-def test_the_device_chooses_the_fused_kernel_only_for_an_even_batch(kind, op, lengths, is_even):
-    """With the other kind of kernel left out, the results keep their bits."""
+@on_hopper
+def test_narrow_tiles_give_the_bits_of_wide_ones(kind, op):
+    x = make(kind, [70, 0, 9], **FUSED)
+    wide = cases.results(op, x, gradients=True)
+    with plan.override(**NARROW):
+        cases.assert_same_bits(cases.results(op, x, gradients=True), wide)
+
+
+@on_sets(("gdn", "sm90"))
+@pytest.mark.parametrize(
+    ("lengths", "stragglers"), [([60, 130, 0, 70], []), ([5, 300, 0, 9], [1]), ([190, 0, 190], [0, 2])]
+)
+def test_the_device_sets_apart_the_sequences_that_would_keep_the_gpu_waiting(kind, op, lengths, stragglers):
+    """With the narrow launch left out, theirs are the only final states that nothing writes."""
     x, start = make(kind, lengths), launch.start
-    unused = {"prepare_gdn_in_a_warp", "narrow"} if is_even else {"fused_scan_sm90", "wide"}
 
     def leaving_out(kernel, device, grid, args, constants):
-        name = ("narrow" if constants["BV"] == 64 else "wide") if kernel.__name__ == "scan_sm90" else kernel.__name__
-        return start(kernel, device, (0,) if name in unused else grid, args, constants)
+        if constants.get("BV") != 64:
+            return start(kernel, device, grid, args, constants)
+        args[kernel.arg_names.index("End")].fill_(torch.nan)
 
-    with plan.override(sm_count=x["v"].shape[2] * 5 // 2), launches() as ran:
-        found = cases.check(op, x, gradients=True)
-        assert {"fused_scan_sm90", "prepare_gdn_in_a_warp"} <= set(ran)
+    with plan.override(sm_count=x["v"].shape[2] * 4 + (stragglers == [0, 2])), without_replays():
+        cases.check(op, x)
         with mock.patch.object(launch, "start", leaving_out):
-            cases.assert_same_bits(cases.results(op, x, gradients=True), found)
+            final = op(**x)[1]
+    assert final.isnan().flatten(1).any(1).nonzero().flatten().tolist() == stragglers
 
 
-@on_sets(("gdn", "fused"))
+@on_hopper
+def test_two_rounds_give_the_bits_of_one(kind, op, monkeypatch):
+    x = make(kind, 70 if GPU else 9, batch=3, heads=(8, 8), **FUSED)
+    whole = cases.results(op, x, gradients=True)
+    monkeypatch.setattr(rounds, "_FEWEST_RECORDS", 1)
+    with launches() as ran:
+        cases.assert_same_bits(cases.results(op, x, gradients=True), whole)
+    assert ran.count(f"{kind}_gradients_sm90") == 2
+
+
+@on_hopper
 def test_the_fused_kernel_goes_round_its_rings_with_no_state_given_or_asked_for(kind, op):
     cases.check(op, make(kind, 450, initial_state=None, output_final_state=False), gradients=True)
+
+
+@own_preparation
+@pytest.mark.parametrize("gate", [-17, -19, -float("inf")])
+def test_a_strong_gate_hides_much_larger_values_before_it(kind, op, gate):
+    """KDA holds such gates at a floor between the tokens of a tile."""
+    x = make(kind, 64, initial_state=None)
+    x["v"][:, 2::16] *= 1e4
+    x["g"][:, 3::16] = gate
+    after = torch.arange(64) % 16 != 2
+    assert relative_error(op(**x)[0][:, after], cases.exact(**x)[0][:, after]) < 8e-3
+
+
+@on_hopper
+@pytest.mark.parametrize("size", [1e-7, 1e7])
+def test_keys_of_any_size_keep_their_digits_beside_the_strongest_gates(kind, op, size):
+    x = make(kind, 40, initial_state=None)
+    x["g"][..., ::2] = -1000
+    cases.check(op, x | {"q": x["q"] * size, "k": x["k"] * size})
 
 
 @on_sets(("kda", "sm90"))
@@ -256,21 +318,21 @@ def test_keys_that_the_caller_normalised_are_prepared_quickly_and_any_others_exa
     with launches() as ran:
         o = cases.check(op, x, gradients=True)["o"]
     quick = "prepare_gdn_in_a_warp" if kind == "gdn" else "prepare_kda_gluon"
-    assert ({"fused_scan_sm90"} if name == "fused" else {quick, f"prepare_{kind}"}) <= set(ran)
+    assert ({"fused_scan_sm90"} if name == "sm90" else {quick, f"prepare_{kind}"}) <= set(ran)
     errors = (o - cases.exact(**x)[0]).flatten(2).norm(dim=2) / o.float().flatten(2).norm(dim=2)
     assert errors.max() < 1.5e-2, "the long query must not hide the other tokens' errors"
     x["k"][:, 21] = x["k"][:, 20]
     assert torch.equal(op(**x)[0][:, :21], o[:, :21])
 
 
-@on_sets(("gdn", "fused"), ("kda", "fused"), ("kda", "sm90"))
+@own_preparation
 def test_float16_with_strong_gates_and_keys_that_are_not_ordinary(kind, op):
     x = make(kind, 70, dtype=torch.float16, use_qk_l2norm_in_kernel=False)
     x["g"][:, 20:30] = -6
     cases.check(op, x, gradients=True)
 
 
-@on_sets(("gdn", "sm90"), ("gdn", "fused"))
+@on_hopper
 def test_float16_values_at_the_end_of_their_range(kind, op):
     x = make(kind, 70, dtype=torch.float16, initial_state=None)
     x["k"][:, 1::2] = x["k"][:, ::2]  # The second of each pair then has an error of twice its value.
@@ -290,8 +352,8 @@ def test_more_items_than_processors_give_the_portable_kernels_result_and_repeat(
 
 
 @pytest.mark.skipif(GPU, reason="tests the model")
-@on_sets(("gdn", "sm90"), ("gdn", "fused"))
-@pytest.mark.parametrize("omitted", ["fence", "barrier", "store_wait", "wait_group"])
+@on_sets(("gdn", "sm90"))
+@pytest.mark.parametrize("omitted", ["fence", "barrier", "store_wait"])
 def test_the_model_notices_a_missing_wait(kind, op, omitted, monkeypatch):
     monkeypatch.setattr(gluon_model.Program, omitted, lambda *_: None)
     with pytest.raises(AssertionError, match="races"):
@@ -299,7 +361,7 @@ def test_the_model_notices_a_missing_wait(kind, op, omitted, monkeypatch):
 
 
 @pytest.mark.skipif(GPU, reason="tests the model")
-@on_sets(("gdn", "fused"))
+@on_sets(("gdn", "sm90"))
 def test_the_model_notices_a_missing_arrival(kind, op, monkeypatch):
     monkeypatch.setattr(gluon_model.Program, "arrive", lambda *_: None)
     with pytest.raises(AssertionError, match="deadlock"):

@@ -84,7 +84,6 @@ class KernelSet(NamedTuple):
     summarise: Callable[[Job, Summary], None]
     scan: Callable[[Job, Scan], None]
     gradients: Callable[[Job, Scanned, Gradients], None]
-    sets_apart: bool = False  # The scan takes a packed call's stragglers from a table of their own.
 
 
 class Tiling(NamedTuple):

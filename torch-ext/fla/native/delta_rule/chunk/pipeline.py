@@ -74,8 +74,8 @@ def new_job(call: DeltaCall, x: Inputs, plan: Plan, tables: Tables, work: Worksp
 
 
 def prepared(kernels: KernelSet, call: DeltaCall, x: Inputs, plan: Plan, pool: Pool | None = None) -> Job:
-    work = workspace.allocate(plan, x.q, kernels.prepare is None)
-    tables = make_tables(plan, x.cu_seqlens, x.q.shape[1], None if pool is None else pool.handover, kernels.sets_apart)
+    work = workspace.allocate(plan, x.q)
+    tables = make_tables(plan, x.cu_seqlens, x.q.shape[1], None if pool is None else pool.handover)
     job = new_job(call, x, plan, tables, work)._replace(pool=pool)
     if kernels.prepare is not None:
         kernels.prepare(job)
@@ -85,7 +85,7 @@ def prepared(kernels: KernelSet, call: DeltaCall, x: Inputs, plan: Plan, pool: P
 def _forward(call: DeltaCall, may_save: bool) -> tuple[Result, tuple[Tensor | None, ...]]:
     options, plan = call.options, make_plan(call)
     kernels, x = kernels_for(call, plan), float16.with_unit_keys(dense_where_needed(call.inputs), plan)
-    saves = may_save and kernels.prepare is not None  # A fused replay prepares while it waits for memory.
+    saves = may_save and (plan.may_split or not plan.fuses)  # A fused scan leaves nothing but the time split's states.
     job = prepared(kernels, call, x, plan._replace(backward=saves))
     starts, maps = split.forward_starts(kernels, job)
     o, batch, states = x.v.new_empty(x.v.shape), x.v.shape[0], None
@@ -106,7 +106,7 @@ def forward(call: DeltaCall) -> Result:
 def is_worth_saving(call: DeltaCall) -> bool:
     """With heads of 128 channels, GDN's workspace is about v's size, and KDA's almost four times that. In float16 the
     backward scales the inputs, and so cannot use it. The results have the same bits either way."""
-    is_wanted = call.options.variant is Variant.GDN or call.options.disable_recompute
+    is_wanted = call.options.variant is Variant.GDN or call.options.disable_recompute or make_plan(call).fuses
     return is_wanted and call.inputs.q.dtype != torch.float16
 
 
@@ -161,7 +161,7 @@ def _backward(
         starts, maps = saved.starts, saved.maps
     d_starts = split.reverse_starts(kernels, job, maps, d_o, d_final)
     found, d_v, d_initial = new_gradients(job)
-    sizes = rounds.round_sizes(kernels, plan)
+    sizes = rounds.round_sizes(plan)
     jobs, by_sequence = rounds.jobs_of(job, sizes), rounds.divided((d_o, d_final, d_v, d_initial, *found[:4]), sizes)
     by_chunk = rounds.divided((found.parameter_sums,), [each.plan.chunks for each in jobs])
     replay, d_states = replaying(jobs[0], starts), new_blocks(jobs[0], plan.heads.padded_key_size)

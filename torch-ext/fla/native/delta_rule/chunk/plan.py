@@ -11,10 +11,11 @@ from ...runtime import replay
 from ...runtime.arithmetic import cdiv, next_power_of_2
 from ...runtime.hardware import Hardware
 from ..call import DeltaCall, Variant
+from .support import takes_hoppers_set
 
 CHUNK = 64  # tokens
 _SHORTEST_PROMPT = 256  # tokens, on average
-_FEWEST_SEGMENTS = 6  # Summarising a segment costs more than scanning it, so a coarser split gains nothing.
+_MOST_STRAGGLERS = 64  # Their table is one block of slots.
 
 
 class Heads(NamedTuple):
@@ -50,7 +51,7 @@ class Plan(NamedTuple):
     segments: int  # Slots for the segments of all sequences.
     summaries: int  # How many of those, at the front, can belong to a sequence that is split.
     may_split: bool  # Some length would be split, with the rest of the call as it is.
-    may_fuse: bool  # A kernel that prepares as it scans would pay, where the kernel set has one.
+    fuses: bool  # The scans prepare as they go, as Hopper's do.
     fills_gpu: bool  # There are enough segments to give each SM a wide tile.
     unit_keys: bool  # q and k have length 1, or the kernels give it to them.
     is_packed: bool
@@ -61,10 +62,12 @@ class Plan(NamedTuple):
         return self.summaries > 0
 
     @property
-    def straggler_share(self) -> float:
-        """A sequence with more than this share of a packed batch's chunks is a *straggler*: it would keep half of the GPU
-        waiting. All of a batch's stragglers can be scanned at once in narrow tiles."""
-        return 2 * self.heads.HV / self.hardware.sm_count
+    def most_stragglers(self) -> int:
+        """A *straggler* has so much of a packed batch's tokens that half of the GPU would be left waiting for it. This
+        many can be scanned at once in narrow tiles, whose steps are quicker; 0 if none is to be set apart."""
+        if not (self.fuses and self.is_packed and self.fills_gpu) or self.may_split or self.backward:
+            return 0
+        return min(self.hardware.sm_count // (self.heads.HV * self.heads.padded_value_size // 64), _MOST_STRAGGLERS)
 
     @property
     def terms(self) -> int:
@@ -77,7 +80,7 @@ class Override(NamedTuple):
 
     fills_gpu: bool | None = None
     may_split: bool = True
-    shortest_segment: int = 8  # In chunks. Below the default, the extra launches cost more than they save.
+    shortest_segment: int | None = None  # In chunks.
     sm_count: int | None = None
 
 
@@ -108,7 +111,7 @@ def holds_a_map(card: Hardware, key_size: int) -> bool:
 
 
 def make_plan(call: DeltaCall, backward: bool = False, in_place: bool = False, crosses: bool = False) -> Plan:
-    """A sequence that `crosses` ranks is summarised in any case, so any split pays, and it is prepared beforehand."""
+    """A sequence that `crosses` ranks is summarised in any case, so any split pays."""
     x, options = call.inputs, call.options
     card = dataclasses.replace(call.hardware, sm_count=_override.sm_count or call.hardware.sm_count)
     (B, T, _, _), (H, K, HV, V) = x.q.shape, map(int, (*x.q.shape[2:], *x.v.shape[2:]))
@@ -118,29 +121,30 @@ def make_plan(call: DeltaCall, backward: bool = False, in_place: bool = False, c
     l2norm = options.l2norm and x.q.dtype != torch.float16
     activations = Activations(l2norm, options.gate_activation, options.lower_bound, options.beta_limit)
 
+    # Only the portable scan stores the chunks' states in the caller's layout.
+    fuses = call.route == "gluon" and takes_hoppers_set(call) and not options.return_intermediate_states
+    sequences = B if x.cu_seqlens is None else x.cu_seqlens.shape[0] - 1
+    # A server's batch of many short sequences is mostly decode steps, which do not come here.
+    walks = 1 if in_place and x.cu_seqlens is not None and _SHORTEST_PROMPT * sequences > T else sequences
     most_segments = card.sm_count // (B * HV * cdiv(V, 128))
-    pays = most_segments >= (2 if crosses else _FEWEST_SEGMENTS)
+    # Summarising a segment costs as much as scanning it, and more beside a scan that is prepared beforehand. Where
+    # there may be several sequences, a coarse split would also cut those that are only a little longer than a segment.
+    pays = most_segments >= (2 if crosses else 3 if fuses and walks <= B else 6)
     may_split = options.time_split and _override.may_split and holds_a_map(card, K) and pays
     span = chunks = cdiv(T, CHUNK)
-    sequences, slots, segments, summaries = B, B * chunks, B, 0
-    if may_split and chunks >= 4 * _override.shortest_segment:
-        span = max(cdiv(chunks, most_segments), _override.shortest_segment)
+    slots, segments, summaries = B * chunks, B, 0
+    shortest = _override.shortest_segment or (4 if fuses else 8)  # Below that, the launches cost more than they save.
+    if may_split and chunks >= 4 * shortest:
+        span = max(cdiv(chunks, most_segments), shortest)
         summaries = segments = B * cdiv(chunks, span)
     if x.cu_seqlens is not None:  # Each sequence after the first may start one more chunk, and one more segment.
-        sequences = x.cu_seqlens.shape[0] - 1
         if summaries:  # Only a sequence longer than a segment is split, however many short or empty ones there are.
             summaries = segments + min(sequences, segments - 1) - 1
         slots, segments = chunks + sequences - 1, segments + sequences - 1
-    # A server's batch of many short sequences is mostly decode steps, which do not come here.
-    walks = 1 if in_place and x.cu_seqlens is not None and _SHORTEST_PROMPT * sequences > T else sequences
-    narrow_tiles = walks * (HV * heads.padded_value_size // 64)
-    fills_gpu = may_split or narrow_tiles > card.sm_count
-    # A fused kernel prepares only on the SMs that scan, and so needs most of them.
-    is_busy = 4 * narrow_tiles > 3 * card.sm_count
-    if _override.fills_gpu is not None:
-        fills_gpu = is_busy = _override.fills_gpu
-    # Fusing rounds differently. Without the time split, the batch may change no bit.
-    may_fuse = is_busy and options.time_split and not (may_split or crosses or options.return_intermediate_states)
+    fills_gpu = _override.fills_gpu
+    if fills_gpu is None:
+        scans = 2 if fuses and backward else 1  # Those run at once.
+        fills_gpu = may_split or walks * (scans * HV * heads.padded_value_size // 64) > card.sm_count
     counts = sequences, slots, span, segments, summaries
-    facts = may_split, may_fuse, fills_gpu, options.l2norm, x.cu_seqlens is not None, backward
+    facts = may_split, fuses, fills_gpu, options.l2norm, x.cu_seqlens is not None, backward
     return Plan(heads, activations, card, x.q.dtype, *counts, *facts)

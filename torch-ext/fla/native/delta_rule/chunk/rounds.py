@@ -1,28 +1,28 @@
 """Taking a batch through the backward in two rounds, which share the buffers of the scans' states and errors.
 
-Those buffers are most of a backward's memory. The two fused scans of a round run at once, so half of a batch that fills the
-GPU still does. Packed sequences take one round, as the host cannot see where to divide them.
+Those buffers are most of a backward's memory. The two fused scans of a round run at once, so half of a batch
+that fills the GPU still does. Packed sequences take one round, as the host cannot see where to divide them.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
 from ...runtime.arithmetic import cdiv
-from .kernel_set import Job, KernelSet
+from .kernel_set import Job
 from .plan import Plan
 
 _FEWEST_RECORDS = 4096  # Their buffers have 335 MB. Below that, the extra launches cost more than the memory is worth.
 
 
-def round_sizes(kernels: KernelSet, plan: Plan) -> list[int]:
+def round_sizes(plan: Plan) -> list[int]:
     """How many sequences each round has."""
     heads, batch = plan.heads, plan.sequences
     # With other head counts, the second round's beta would be unaligned at some lengths, and compile again.
-    if kernels.prepare is not None or plan.is_packed or heads.HV % 8 or plan.chunks * heads.HV < _FEWEST_RECORDS:
+    if not plan.fuses or plan.is_packed or plan.may_split or heads.HV % 8 or plan.chunks * heads.HV < _FEWEST_RECORDS:
         return [batch]
 
     def waves(sequences: int) -> int:
-        return cdiv(sequences * (2 * heads.HV), plan.hardware.sm_count)
+        return cdiv(sequences * (2 * heads.HV * cdiv(heads.padded_value_size, 128)), plan.hardware.sm_count)
 
     first, second = batch - batch // 2, batch // 2
     return [first, second] if second > 0 and waves(first) + waves(second) <= waves(batch) else [batch]

@@ -18,25 +18,34 @@ class Tables(NamedTuple):
 
     chunks: Tensor | None = None
     segments: Tensor | None = None
-    stragglers: Tensor | None = None  # The rows that the table of segments then leaves out: see `Plan.straggler_share`.
+    stragglers: Tensor | None = None  # The rows that the table of segments then leaves out: see `Plan.most_stragglers`.
 
 
-def make_tables(
-    plan: Plan, cu_seqlens: Tensor | None, tokens: int, handover: Tensor | None = None, sets_apart: bool = False
-) -> Tables:
+def make_tables(plan: Plan, cu_seqlens: Tensor | None, tokens: int, handover: Tensor | None = None) -> Tables:
     if cu_seqlens is None:
         return Tables()
 
     def new_table(slots: int) -> Tensor:
         return cu_seqlens.new_empty((slots * TABLE_FIELDS.value,), dtype=torch.int32)
 
-    stragglers = new_table(kernels.SLOT_BLOCK.value) if sets_apart else None
+    stragglers = new_table(kernels.SLOT_BLOCK.value) if plan.most_stragglers else None
     tables = Tables(new_table(plan.chunks), new_table(plan.segments), stragglers)
     # With no split, a sequence is long if one of its heads is more than half of what an SM gets on average.
     long_above = plan.span if plan.split else plan.span * plan.heads.HV // (2 * plan.hardware.sm_count)
-    numbers = plan.sequences, tokens, plan.span, long_above, plan.chunks, plan.segments, plan.straggler_share
+    numbers = plan.sequences, tokens, plan.span, long_above, plan.chunks, plan.segments
+    tiles = plan.heads.HV * plan.heads.padded_value_size // 64 if plan.most_stragglers else 0
     grid = cdiv(plan.chunks, kernels.SLOT_BLOCK.value), 2
-    launch(kernels.fill_tables, cu_seqlens.device, grid, cu_seqlens, handover, *tables, *numbers)
+    launch(
+        kernels.fill_tables,
+        cu_seqlens.device,
+        grid,
+        cu_seqlens,
+        handover,
+        *tables,
+        *numbers,
+        TILES=tiles,
+        SM_COUNT=plan.hardware.sm_count,
+    )
     return tables
 
 

@@ -16,10 +16,10 @@ class Workspace(NamedTuple):
     tiles: Tensor | None
 
 
-def allocate(plan: Plan, like: Tensor, is_fused: bool) -> Workspace:
+def allocate(plan: Plan, like: Tensor) -> Workspace:
     """A fused scan leaves nothing but the scales that the gradients read."""
     heads = plan.heads
-    count = 0 if is_fused else plan.chunks * heads.HV
+    count = 0 if plan.fuses else plan.chunks * heads.HV
     scales = plan.chunks * heads.HV if plan.backward else count
     has_inverses = plan.backward or not heads.per_channel
     return Workspace(

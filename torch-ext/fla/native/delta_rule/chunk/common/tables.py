@@ -56,7 +56,8 @@ def fill_tables(
     long_above,
     chunks,
     segments,
-    straggler_share,
+    TILES: tl.constexpr,
+    SM_COUNT: tl.constexpr,
 ):
     """Grid (blocks of slots, 2): fills the chunk table, or on the second axis the segment table.
 
@@ -65,7 +66,8 @@ def fill_tables(
     sequences of more than `long_above` chunks come first. So the longest work starts first, and where those are the
     sequences that are split, only they need buffers for their summaries.
 
-    Stragglers, which has one block of slots, takes the rows of sequences with above `straggler_share` of all chunks.
+    Stragglers, which has one block of slots, takes the rows of sequences whose share of all chunks is above that
+    of their narrow TILES among the SMs.
     """
     in_segments, valid = tl.program_id(1) == 1, bounds_are_valid(CuSeqlens, sequences, n_tokens, _WIDE_BLOCK)
     size = tl.where(in_segments, span, 1)
@@ -98,7 +100,7 @@ def fill_tables(
     if Stragglers is not None:  # They are long, and so among the first slots.
         is_first = in_segments & (tl.program_id(0) == 0)
         straggles = (
-            is_first & is_used & (tl.cdiv(length, CHUNK) > tl.full(slot.shape, total, tl.int32) * straggler_share)
+            is_first & is_used & (tl.cdiv(length, CHUNK).to(tl.int64) * SM_COUNT > tl.cast(total, tl.int64) * TILES)
         )
         ahead = tl.cumsum(straggles.to(tl.int32))
         rank = tl.where(straggles, ahead - 1, tl.max(ahead) + slot - ahead)

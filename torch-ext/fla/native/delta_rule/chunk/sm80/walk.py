@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ....device.mma_sync import accumulator, multiply
-from ....device.operands import joined, quarters, rounded, to_float32
+from ....device.operands import joined, keep_order, quarters, rounded, to_float32
 from ..common import records
 from ..common.places import chunk_at
 from ..common.steps import headroom
@@ -56,6 +56,7 @@ def walk_forward(s, segment, sources, O, States, Errors, HEADS: gl.constexpr):
         x = multiply(s_low, ring.first.index(stage).permute((1, 0)))
         if not HEADS.per_channel:
             x *= by_token(ring, stage, records.K_SCALE, x)
+        keep_order()
         x = rounded(to_float32(arrange_values(v)) * (1 / SHRINK) - x, DTYPE)
         if REPLAY:
             store_rows(States, record * HEADS.padded_value_size + segment.row, s_low)
@@ -72,9 +73,9 @@ def walk_forward(s, segment, sources, O, States, Errors, HEADS: gl.constexpr):
             store_values(O, at, segment, rounded(o * SHRINK, DTYPE), HEADS)
         if not HEADS.per_channel:
             x = rounded(z * by_token(ring, stage, records.TAIL_SCALE, z), DTYPE)
+        v = request_values(sources, segment, step + 1, BV, HEADS)
         s = decayed(s, ring, stage, HEADS)
         s = multiply(x, last_keys(ring, stage, HEADS), s)
-        v = request_values(sources, segment, step + 1, BV, HEADS)
         turn_to(step + 1, ring, sources, segment, HEADS)
     wait_for_all()
     return s * SHRINK

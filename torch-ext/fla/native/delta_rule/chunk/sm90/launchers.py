@@ -7,20 +7,20 @@ import torch
 from torch import Tensor
 from triton.experimental.gluon import language as gl
 
+from ....runtime.arithmetic import cdiv
 from ....runtime.launch import Descriptor, launch
 from ..arguments import is_addressable, row_blocks, strided, token_tiles
 from ..common.states import Scanned
 from ..gluon.launchers import launch_gradients, prepare_kda
-from ..kernel_set import Gradients, Job, KernelSet, Scan, Summary, Tiling, is_read_in_place, launch_scan, launch_summary
+from ..kernel_set import Gradients, Job, KernelSet, Scan, Summary, is_read_in_place
 from ..plan import CHUNK, Plan
 from ..portable import launchers as portable
 from ..sm80 import launchers as sm80
 from .copies import HEAD
-from .fused.kernel import fused_scan_sm90
+from .fused.kernel import fused_scan_sm90, fused_summarise_sm90
 from .fused.layouts import HALF
 from .gdn_gradients import gdn_gradients_sm90
 from .kda_gradients import kda_gradients_sm90
-from .scan import scan_sm90, summarise_sm90
 
 
 def _for_gluon(descriptor: Descriptor) -> Descriptor:
@@ -37,64 +37,68 @@ def _tiles(job: Job, tensor: Tensor | None, width: int = HEAD.value) -> Descript
 
 
 def _rows(matrix: Tensor | None, rows: int = HEAD.value) -> Descriptor | None:
-    """For `load_rows` and `store_rows`."""
+    """For `load_rows`."""
     return None if matrix is None else _for_gluon(row_blocks(matrix, rows))
 
 
-def _walk_tiling(is_wide: bool, reads_queries: bool) -> tuple[Tiling, dict[str, Any]]:
-    """Two stages already overlap. Four more warps feed the walk, and leave it most of their registers."""
-    if is_wide:
-        return Tiling(128, 2 if reads_queries else 3, 8), {"maxnreg": 168, "launch_pdl": True}
-    return Tiling(64, 3, 4), {"maxnreg": 144, "launch_pdl": True}
+def _inputs(job: Job, values: Tensor, reads_queries: bool, rows: int) -> tuple[Any, ...]:
+    """A fused kernel's Q, K, V (or dO), G, ALog, DtBias and Beta."""
+    x, (g, *others) = job.x, job.gate_arguments()
+    keys = _tiles(job, x.q if reads_queries else None, HALF.value), _tiles(job, x.k, HALF.value)
+    return *keys, _tiles(job, values, rows), _tiles(job, x.g, HALF.value) if job.plan.heads.per_channel else g, *others
 
 
-def _operands(job: Job, values: Tensor, reads_queries: bool, tiling: Tiling) -> tuple[Any, ...]:
-    q, k = (None, None) if job.plan.heads.per_channel else (job.x.q if reads_queries else None, job.x.k)
-    return _tiles(job, q), _tiles(job, k), _tiles(job, values, tiling.rows), *job.work[:3], _rows(job.work.tiles, CHUNK)
-
-
-def _summarise_gdn(job: Job, summary: Summary) -> None:
-    if job.plan.dtype == torch.float16 and summary.d_o is None:
-        return portable.summarise(job, summary)
-    tiling, options = _walk_tiling(True, summary.d_o is not None)
-    operands = _operands(job, job.x.v if summary.d_o is None else summary.d_o, summary.d_o is not None, tiling)
-    launch_summary(summarise_sm90, job, summary, tiling, operands, **options)
-
-
-def _scan(job: Job, scan: Scan) -> None:
-    if scan.states is not None and not scan.is_backward:  # Only that one stores states in the caller's layout.
-        return portable.scan(job, scan)
-    is_wide = job.plan.fills_gpu and job.plan.heads.padded_value_size % 128 == 0
-    tiling, options = _walk_tiling(is_wide, scan.out is not None)
-    results = _tiles(job, scan.out, tiling.rows), _rows(scan.states, tiling.rows), _rows(scan.errors, tiling.rows)
-    operands = _operands(job, scan.values, scan.out is not None, tiling)
-    launch_scan(scan_sm90, job, scan, tiling, (*operands, *results), JOINS=scan.joins, **options)
-
-
-def _fused_tiling(plan: Plan, rows: int) -> dict[str, Any]:
-    """The scan's warps get the registers that the four preparing warps and the feeding one leave."""
+def _settings(plan: Plan, rows: int, finds_map: bool = False) -> dict[str, Any]:
+    """The walking warps get the registers that the preparing and the feeding ones leave."""
     if rows < HEAD.value:
-        return {"BV": rows, "num_warps": 4, "maxnreg": 168, "REGISTERS": 232}
-    return {"BV": rows, "num_warps": 8, "maxnreg": 128, "REGISTERS": 168 if plan.heads.per_channel else 136}
+        registers = 232
+    elif plan.heads.per_channel:
+        registers = 136 if finds_map else 168
+    else:
+        registers = 88 if finds_map else 136
+    sizes = {"num_warps": rows // 16, "maxnreg": 128 if rows == HEAD.value else 168, "REGISTERS": registers}
+    return {"HEADS": plan.heads, "ACT": plan.activations, "launch_pdl": True, **sizes}
 
 
-def _fused_scan(job: Job, scan: Scan, rows: int, segments: Tensor | None, slots: int) -> None:
-    x, plan, unused = job.x, job.plan, job.work.scales
-    g, *gate_arguments = job.gate_arguments()
+def _summarise(job: Job, summary: Summary) -> None:
+    heads, finds_map = job.plan.heads, summary.d_o is None
+    launch(
+        fused_summarise_sm90,
+        summary.offsets.device,
+        (summary.offsets.shape[0] * (heads.HV * cdiv(heads.padded_value_size, HEAD.value)),),
+        *_inputs(job, job.x.v if summary.d_o is None else summary.d_o, not finds_map, HEAD.value),
+        summary.offsets,
+        summary.maps,
+        job.tables.segments,
+        job.tokens,
+        job.plan.span,
+        summary.ends_from,
+        job.scale,
+        **_settings(job.plan, HEAD.value, finds_map),
+    )
+
+
+def _errors(job: Job, errors: Tensor | None, rows: int) -> Descriptor | None:
+    """By record, so that TMA leaves out a program's rows beyond the values."""
+    if errors is None:
+        return None
+    values = job.plan.heads.padded_value_size
+    shape, strides = (errors.shape[0] // values, values, CHUNK), (values * CHUNK, CHUNK, 1)
+    return _for_gluon(Descriptor(errors, shape, strides, [1, rows, CHUNK]))
+
+
+def _launch_scan(job: Job, scan: Scan, rows: int, segments: Tensor | None, slots: int) -> None:
+    plan, unused = job.plan, job.work.scales
     launch(
         fused_scan_sm90,
-        x.q.device,
-        (slots * (plan.heads.HV * HEAD.value // rows),),
-        _tiles(job, None if scan.out is None else x.q, HALF.value),
-        _tiles(job, x.k, HALF.value),
-        _tiles(job, scan.values, rows),
-        _tiles(job, x.g, HALF.value) if plan.heads.per_channel else g,
-        *gate_arguments,
+        unused.device,
+        (slots * (plan.heads.HV * cdiv(plan.heads.padded_value_size, rows)),),
+        *_inputs(job, scan.values, scan.out is not None, rows),
         _tiles(job, scan.out, rows),
         scan.states,
-        _rows(scan.errors, rows),
+        _errors(job, scan.errors, rows),
         job.work.scales if scan.reverse else None,
-        *(unused if states is None else states for states in (scan.start, scan.end)),
+        *(unused if states is None else states for states in (scan.start, scan.segment_starts, scan.end)),
         job.pool,
         segments,
         job.tokens,
@@ -102,23 +106,22 @@ def _fused_scan(job: Job, scan: Scan, rows: int, segments: Tensor | None, slots:
         int(scan.start is not None),
         int(scan.end is not None),
         job.scale,
-        HEADS=plan.heads,
-        ACT=plan.activations,
+        BV=rows,
         V_FIRST=job.v_first,
         REVERSE=scan.reverse,
         JOINS=scan.joins,
-        launch_pdl=True,
-        **_fused_tiling(plan, rows),
+        **_settings(plan, rows),
     )
 
 
-def _prepare_and_scan(rows: int, job: Job, scan: Scan) -> None:
-    """Only the device knows whether there are stragglers. Their launch comes first, and ends at once if there are none."""
+def _scan(job: Job, scan: Scan) -> None:
+    """Narrow programs each prepare the same chunks, but their steps are quicker. The results have the same bits."""
     plan, tables = job.plan, job.tables
-    if tables.stragglers is not None:
-        _fused_scan(job, scan, HALF.value, tables.stragglers, int(1 / plan.straggler_share))
+    if tables.stragglers is not None:  # Only the device knows whether there are any. If not, this ends at once.
+        _launch_scan(job, scan, HALF.value, tables.stragglers, plan.most_stragglers)
         scan = scan._replace(joins=is_read_in_place(job.x))
-    _fused_scan(job, scan, rows, tables.segments, plan.sequences)
+    is_wide = plan.fills_gpu and plan.heads.padded_value_size > HALF.value
+    _launch_scan(job, scan, HEAD.value if is_wide else HALF.value, tables.segments, plan.segments)
 
 
 def _scanned(job: Job, scanned: Scanned) -> tuple[Any, ...]:
@@ -144,16 +147,11 @@ def _kda_gradients(job: Job, scanned: Scanned, found: Gradients) -> None:
 
 
 def kernel_set(plan: Plan) -> KernelSet:
-    heads = plan.heads
-    if heads.padded_value_size != HEAD.value:  # Only GDN's scan takes other sizes.
-        return KernelSet(portable.prepare, portable.summarise, _scan, sm80.kernel_set(plan).gradients)
-    if heads.per_channel:
-        staged = KernelSet(functools.partial(prepare_kda, True), portable.summarise, _scan, _kda_gradients)
+    if plan.heads.padded_value_size != HEAD.value:
+        gradients = sm80.kernel_set(plan).gradients
     else:
-        staged = KernelSet(portable.prepare, _summarise_gdn, _scan, _gdn_gradients)
-    if not plan.may_fuse:
-        return staged
-    rows = HEAD.value if plan.fills_gpu or plan.backward else HALF.value  # The backward's two scans run at once.
-    sets_apart = plan.is_packed and plan.fills_gpu and not plan.backward and plan.straggler_share < 1
-    scan = functools.partial(_prepare_and_scan, rows)
-    return staged._replace(prepare=None, scan=scan, sets_apart=sets_apart)
+        gradients = _kda_gradients if plan.heads.per_channel else _gdn_gradients
+    if plan.fuses:
+        return KernelSet(None, _summarise, _scan, gradients)
+    prepare = functools.partial(prepare_kda, True) if plan.heads.per_channel else portable.prepare
+    return KernelSet(prepare, portable.summarise, portable.scan, gradients)

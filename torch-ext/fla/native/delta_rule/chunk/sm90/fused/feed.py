@@ -5,9 +5,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
-from .....device.hopper import fence_and_sync
+from .....device.hopper import fence_and_sync, tma_store
 from ...common.places import CHUNK, chunk_at
-from ..copies import HEAD, load_chunk, store_chunk, store_rows
+from ..copies import HEAD, load_chunk, store_chunk
 from .layouts import HALF
 from .shared import half_of, hand_back_raw, meet, stage_of
 
@@ -40,7 +40,7 @@ def _store_results(O, Errors, values, segment, step, REVERSE: gl.constexpr, HEAD
     if Errors is None:
         store_chunk(O, at, segment.hv, stage_of(values.results, step), segment.row)
     else:
-        store_rows(Errors, record, stage_of(values.results, step), segment.row, HEADS.padded_value_size)
+        tma_store(Errors, [record, segment.row, 0], stage_of(values.results, step))
 
 
 @gluon.jit
@@ -59,6 +59,6 @@ def feed(tensors, raw, values, segment, REVERSE: gl.constexpr, HEADS: gl.constex
             tl.debug_barrier()
             _start_values(V, values, segment, step - 2 + values.v.shape[0], REVERSE, HEADS)
         meet(values)
-        if step > 0:
+        if (O is not None or Errors is not None) and step > 0:
             _store_results(O, Errors, values, segment, step - 1, REVERSE, HEADS)
     tma.store_wait(0)

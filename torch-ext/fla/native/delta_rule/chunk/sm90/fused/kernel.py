@@ -1,4 +1,4 @@
-"""The fused kernel's entry: it finds its sequence, lays out shared memory, and starts the partitions."""
+"""The fused kernels' entries. Each finds its segment, lays out shared memory, and starts the partitions."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -7,10 +7,14 @@ from .....device.dependent_launch import wait_for_previous_kernel
 from .....device.hopper import fence_and_sync
 from ...common.places import CHUNK, Segment, find_segment
 from ...common.pool import is_long, legs_of, starting_row
+from ..copies import HEAD
 from .feed import feed
 from .prepare import prepare
-from .scan import scan
+from .scan import State, scan
 from .shared import new_prepared, new_raw, new_values
+from .summary import summarise
+
+_FEEDING_REGISTERS = gl.constexpr(24)  # For each thread, as are the preparation's REGISTERS. The scan gets the rest.
 
 
 @gluon.jit
@@ -35,6 +39,7 @@ def fused_scan_sm90(
     Errors,
     Scales,
     Start,
+    SegmentStarts,
     End,
     pool,
     Segments,
@@ -51,39 +56,92 @@ def fused_scan_sm90(
     JOINS: gl.constexpr,
     REGISTERS: gl.constexpr,
 ):
-    """Grid: one program for each sequence, value head and BV rows of the state. A warp scans 16 rows, and four prepare.
+    """Grid: one program for each segment, value head and BV rows of the state. A warp scans 16 rows, and four prepare.
 
-    Q, K, V, O and KDA's G are descriptors by token, and Beta and GDN's G are strided. Start and End have a state for
-    each sequence, or are the `pool`. The backward's replay has no Q or O, and writes States and Errors. In reverse, V is
-    dO and O is dV, and it writes States and Scales. JOINS is as in the portable `scan`. `shared.py` lists the barriers.
+    Q, K, V, O and KDA's G are descriptors by token, and Beta and GDN's G are strided. The states, the `pool` and JOINS
+    are as in the portable `scan`. The backward's replay has no Q or O, and writes States and Errors. In reverse, V is
+    dO and O is dV, and it writes States and Scales. `shared.py` lists the barriers.
     """
     wait_for_previous_kernel(not JOINS)
-    BLOCKS: gl.constexpr = HEADS.padded_value_size // BV
+    BLOCKS: gl.constexpr = (HEADS.padded_value_size + BV - 1) // BV
     index, row = gl.program_id(0) // BLOCKS, gl.program_id(0) % BLOCKS * BV
     hv = index % HEADS.HV
-    sequence, start, first_chunk, place = find_segment(Segments, index // HEADS.HV, n_tokens, span)
+    sequence, at, first_chunk, place = find_segment(Segments, index // HEADS.HV, n_tokens, span)
     if place < 0:
         _outlast_previous_kernel(JOINS)
         return
-    segment = Segment(start, first_chunk, gl.cdiv(start.left, CHUNK), hv, row)
-    ends = Start, End, sequence * HEADS.HV + hv, has_start != 0, has_end != 0
+    segment, own = (
+        Segment(at, first_chunk, gl.minimum(gl.cdiv(at.left, CHUNK), span), hv, row),
+        sequence * HEADS.HV + hv,
+    )
+    start = State(Start, own, has_start != 0)
+    resumed = State(SegmentStarts, index, (place > 0) | (at.left > span * CHUNK))
+    end = State(End, own, (place == 0 if REVERSE else at.left <= span * CHUNK) & (has_end != 0))
     if pool is not None:
         if not is_long(pool.handover, sequence, True):
             _outlast_previous_kernel(JOINS)
             return
         source, has_row = starting_row(Start, pool, sequence)
-        ends = source, End, hv, has_row, has_row
-    legs = () if pool is None else legs_of(pool, sequence, start, place, span)
+        start = State(source, hv, has_row)
+    legs = () if pool is None else legs_of(pool, sequence, at, place, span)
     raw, prepared, values = new_raw(Q, K, G, HEADS), new_prepared(Q, K, HEADS), new_values(V, Errors, HEADS)
     fence_and_sync()
     gates, copied = (G, ALog, DtBias, Beta), (Q, K, V, G, O, Errors)
     gl.warp_specialize(
         [
-            (scan, (States, ends, legs, prepared, values, segment, REVERSE, V_FIRST, HEADS)),
+            (scan, (States, resumed, start, end, legs, prepared, values, segment, REVERSE, V_FIRST, HEADS)),
             (prepare, (gates, Scales, raw, prepared, values, segment, scale, REVERSE, HEADS, ACT)),
             (feed, (copied, raw, values, segment, REVERSE, HEADS)),
         ],
         [4, 1],
-        [REGISTERS, 24],
+        [REGISTERS, _FEEDING_REGISTERS],
     )
     _outlast_previous_kernel(JOINS)
+
+
+@gluon.jit(do_not_specialize=["n_tokens", "span", "ends_from"])
+def fused_summarise_sm90(
+    Q,
+    K,
+    V,
+    G,
+    ALog,
+    DtBias,
+    Beta,
+    Offsets,
+    Maps,
+    Segments,
+    n_tokens,
+    span,
+    ends_from,
+    scale,
+    HEADS: gl.constexpr,
+    ACT: gl.constexpr,
+    REGISTERS: gl.constexpr,
+):
+    """Grid: one program for each segment, value head and 128 values. Eight warps walk, and four prepare.
+
+    The inputs are those of `fused_scan_sm90`, and the rest those of the portable `summarise`. `shared.py` lists the
+    barriers.
+    """
+    wait_for_previous_kernel(True)
+    BLOCKS: gl.constexpr = (HEADS.padded_value_size + HEAD - 1) // HEAD
+    index, row = gl.program_id(0) // BLOCKS, gl.program_id(0) % BLOCKS * HEAD
+    _, at, first_chunk, place = find_segment(Segments, index // HEADS.HV, n_tokens, span)
+    ends = place == 0 if Maps is None else at.left <= span * CHUNK
+    if (place < 0) | (ends & (place < ends_from)):
+        return
+    segment = Segment(at, first_chunk, gl.minimum(gl.cdiv(at.left, CHUNK), span), index % HEADS.HV, row)
+    raw, prepared, values = new_raw(Q, K, G, HEADS), new_prepared(Q, K, HEADS), new_values(V, None, HEADS)
+    fence_and_sync()
+    gates, copied = (G, ALog, DtBias, Beta), (Q, K, V, G, None, None)
+    REVERSE: gl.constexpr = True
+    gl.warp_specialize(
+        [
+            (summarise, (Offsets, Maps, index, prepared, values, segment, HEADS)),
+            (prepare, (gates, None, raw, prepared, values, segment, scale, REVERSE, HEADS, ACT)),
+            (feed, (copied, raw, values, segment, REVERSE, HEADS)),
+        ],
+        [4, 1],
+        [REGISTERS, _FEEDING_REGISTERS],
+    )

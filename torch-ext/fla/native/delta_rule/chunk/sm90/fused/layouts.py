@@ -49,3 +49,10 @@ def from_memory(x):
 def to_memory(x):
     x = x.reshape([x.shape[0], 4, 8, 2]).permute((0, 2, 1, 3)).reshape(x.shape)
     return gl.convert_layout(x, as_in_memory(x.shape[0]), assert_trivial=True)
+
+
+@gluon.jit
+def entries(row, half: gl.constexpr, ROWS: gl.constexpr):
+    """The values and keys of one half of the state."""
+    o_value = gl.arange(0, ROWS, gl.SliceLayout(1, as_in_memory(ROWS)))
+    return row + o_value[:, None], HALF * half + gl.arange(0, HALF, gl.SliceLayout(0, as_in_memory(ROWS)))[None, :]

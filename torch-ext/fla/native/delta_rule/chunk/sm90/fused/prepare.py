@@ -106,7 +106,7 @@ def prepare(
         stage_of(prepared.low, step).store(rounded(solved - to_float32(high), high.dtype))
         fence_async_shared()
         meet(values)
-        if REVERSE:
+        if Scales is not None:
             if segment.row == 0:
                 _store_record(Scales, record, prepared, step, g, beta, k_norm, q_norm, HEADS)
     meet(values)
