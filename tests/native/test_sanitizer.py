@@ -32,7 +32,7 @@ def findings(report):
     warp through shared memory. ptxas drops the warp's barrier as needless, of which racecheck warns.
     """
     count = int(re.search(r"SUMMARY: (\d+) (errors?|hazards?)", report)[1])
-    specialised = "fused_scan_sm90|fused_summarise_sm90|attend_sm90_wide"
+    specialised = "fused_scan_sm90|fused_summarise_sm90|scan_sm90|attend_sm90_wide"
     reads = re.findall(rf"Race reported between Read access at (?:{specialised})\+(0x[0-9a-f]+)", report)
     warned = re.findall(r"Warning: Race reported between \w+ access at (\w+)", report)
     return count - sum(int(offset, 16) < 0x800 for offset in reads) - sum(not is_gluon(name) for name in warned)

@@ -19,7 +19,7 @@ from support.delta_rule import (
     our_routes,
     tokens,
 )
-from support.kernel_sets import NARROW, SETS, choices_of, launches, on_set, stage_on, use_gluon
+from support.kernel_sets import SETS, STAGED_PLAN, choices_of, kernels_of, launches, on_set, use_gluon
 from support.layer_ops import convolution
 from support.reference import relative_error
 from support.server import Server
@@ -62,7 +62,7 @@ def test_each_kernel_set_reads_and_writes_the_pool_and_leaves_checkpoints(kind, 
     before, fresh = pool.clone(), [False, False, False, True, False]
     rows = {"final_state_indices": indices(5, 1, 7, 8, 9), "checkpoint_indices": indices(10, 11, 12, 13, 14)}
     rows |= {"has_initial_state": ~indices(*fresh, dtype=torch.bool), "checkpoint_offsets": indices(*offsets)}
-    with plan.override(**choices_of(name) or NARROW), launches() as ran:
+    with plan.override(**choices_of(name) or STAGED_PLAN), launches() as ran:
         o = UPDATE[kind](
             **for_update(x),
             state=pool,
@@ -70,7 +70,7 @@ def test_each_kernel_set_reads_and_writes_the_pool_and_leaves_checkpoints(kind, 
             **rows,
             backend="gluon" if arch else "triton",
         )
-    assert stage_on(arch, "scan") in ran and ("chain" in ran) == ("split" in name)
+    assert kernels_of(kind, name)[0] in ran and ("chain" in ran) == ("split" in name)
     for n, final_row in (0, 5), (1, 1), (3, 8), (4, 9):
         alone = {"initial_state": before[n : n + 1].float() * (not fresh[n]), "cu_seqlens": None}
         own = slice(starts[n], starts[n] + lengths[n])

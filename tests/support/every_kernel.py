@@ -121,10 +121,18 @@ SCENARIOS = {
     "hopper bare": _training("sm90", _HOPPER_GDN, "gdn", 450, batch=3, heads=(12, 24), **BARE),
     "hopper straggler": _training("sm90", _HOPPER_GDN, "gdn", RAGGED, heads=(12, 24), **FUSED),
     "hopper split": _training("sm90", f"{_HOPPER_SPLIT} {_HOPPER_GDN}", "gdn", LONG, **FUSED),
-    "hopper narrow": _training("sm90", _HOPPER_GDN, "gdn", 300, heads=(12, 24), sizes=(96, 72), time_split=False),
+    "hopper narrow": _training("sm90", _HOPPER_GDN, "gdn", 300, batch=2, heads=(14, 28), sizes=(96, 72)),
+    "hopper staged": _training(
+        "sm90", f"{_WARP} scan_sm90 gdn_gradients_sm90", "gdn", [300, 70], heads=(12, 24), **FUSED
+    ),
     "hopper float16": _training("sm90", f"{_FLOAT16} {_HOPPER_GDN}", "gdn", EVEN, heads=(12, 24), dtype=torch.float16),
     "hopper kda": _training("sm90", _HOPPER_KDA, "kda", RAGGED, heads=(12, 24), **FUSED),
-    "hopper kda split": _training("sm90", f"{_HOPPER_SPLIT} {_HOPPER_KDA}", "kda", LONG, **FUSED),
+    "hopper kda split": _training(
+        "sm90", "prepare_kda_gluon summarise chain scan_sm90 kda_gradients_sm90", "kda", LONG, **FUSED
+    ),
+    "hopper context parallel": Scenario(
+        dividing, "gluon", f"{_HOPPER_SPLIT} {_HOPPER_GDN} {_HOPPER_KDA} halve_maps chain_slots", "sm90"
+    ),
     "hopper wide values": _training(
         "sm90", f"{_HOPPER_SPLIT} fused_scan_sm90 gdn_gradients_sm80", "gdn", 1100, heads=(2, 4), sizes=(96, 192)
     ),
@@ -138,7 +146,7 @@ SCENARIOS = {
     "mma.sync kda": _training("sm80", f"{_MMA_SYNC_KDA} summarise_sm80 chain", "kda", LONG, **FUSED),
     "context parallel": Scenario(dividing, "triton", f"{_WARP} {_KDA} summarise chain halve_maps chain_slots"),
     "decoding": Scenario(decoding, "triton", "decode_kernel"),
-    "hopper serving": Scenario(serving, "auto", f"{_SERVING} fused_scan_sm90", "sm90"),
+    "hopper serving": Scenario(serving, "auto", f"{_SERVING} fused_scan_sm90 prepare_kda_gluon scan_sm90", "sm90"),
     "mma.sync serving": Scenario(serving, "auto", f"{_SERVING} {_WARP} prepare_kda_gluon scan_sm80", "sm80"),
     "mla": _attending(None, "attend"),
     "mla fp8": _attending(None, "attend", torch.float8_e4m3fn),

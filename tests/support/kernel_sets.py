@@ -22,18 +22,17 @@ from support.delta_rule import CHUNK, DEVICE, GPU, TOKENS
 
 HOPPER = hardware.Hardware("cuda", "sm90", 132, 227 * 1024, (3, 6))
 PORTABLE_SETS = ["portable", "split", "context parallel"]
-HOPPER_SETS = ["gluon", "gluon narrow", "gluon split", "gluon context parallel"]
+HOPPER_SETS = ["gluon", "gluon staged", "gluon split", "gluon context parallel"]
 MMA_SYNC_SETS = ["mma.sync", "mma.sync split", *["mma.sync context parallel"] * GPU]
 GLUON_SETS = HOPPER_SETS + MMA_SYNC_SETS
 SETS = [(kind, name) for kind in ("gdn", "kda") for name in PORTABLE_SETS + MMA_SYNC_SETS]
-# The narrow scan has the wide one's bits, and context parallel has the time split's kernels.
-SETS += [("gdn", name) for name in HOPPER_SETS if GPU or name != "gluon narrow"]
-SETS += [("kda", name) for name in HOPPER_SETS if GPU or name in ("gluon", "gluon split")]
+SETS += [(kind, name) for kind in ("gdn", "kda") for name in HOPPER_SETS]
 RANKS = 4
 # With these, a call of four chunks and few heads is split along time, as finely as on a large GPU.
 FINELY_SPLIT = {"shortest_segment": 1, "sm_count": 132}
-# Hopper's two tilings. On one SM, no sequence is a straggler.
-WIDE, NARROW = {"fills_gpu": True, "may_split": False, "sm_count": 1}, {"fills_gpu": False, "may_split": False}
+# Hopper's scans. On one SM, no sequence is a straggler.
+FUSED_PLAN = {"fuses": True, "fills_gpu": True, "may_split": False, "sm_count": 1}
+STAGED_PLAN = {"fuses": False, "fills_gpu": False, "may_split": False}
 
 
 def on_set(name, *values):
@@ -113,12 +112,15 @@ def across_ranks(op):
 
 def choices_of(name):
     """For `plan.override`."""
-    return FINELY_SPLIT if "split" in name else {"gluon": WIDE, "gluon narrow": NARROW}.get(name, {})
+    return FINELY_SPLIT if "split" in name else {"gluon": FUSED_PLAN, "gluon staged": STAGED_PLAN}.get(name, {})
 
 
-def stage_on(arch, stage):
-    """The name of a Gluon set's kernel, or without an `arch` of the portable one."""
-    return {None: stage, "sm80": f"{stage}_sm80", "sm90": f"fused_{stage}_sm90"}[arch]
+def kernels_of(kind, name):
+    """The names of a set's scan and summary."""
+    if name not in HOPPER_SETS:
+        return ("scan_sm80", "summarise_sm80") if name in MMA_SYNC_SETS else ("scan", "summarise")
+    is_staged = name == "gluon staged" or (kind, name) == ("kda", "gluon split")
+    return ("scan_sm90", "summarise") if is_staged else ("fused_scan_sm90", "fused_summarise_sm90")
 
 
 @contextlib.contextmanager
@@ -128,7 +130,7 @@ def kernel_set(kind, name):
     is_split, is_shared = "split" in name, "context parallel" in name
 
     def op(**x):
-        return CHUNK[kind](**x, backend="gluon" if arch else "triton", time_split=is_split)
+        return CHUNK[kind](**x, backend="gluon" if arch else "triton", time_split=is_split or name == "gluon")
 
     choices = choices_of(name)
     with pytest.MonkeyPatch.context() as patch, plan.override(**choices):
@@ -136,7 +138,7 @@ def kernel_set(kind, name):
         with launches() as names, across_ranks(op) as divided:
             yield divided if is_shared else op
 
-    ran = set(names)
-    assert any(map(is_gluon, ran)) == bool(arch) and stage_on(arch, "scan") in ran, ran
+    ran, (scan, summary) = set(names), kernels_of(kind, name)
+    assert any(map(is_gluon, ran)) == bool(arch) and scan in ran, ran
     assert ("chain_slots" in ran) == is_shared, ran
-    assert ("chain" in ran, stage_on(arch, "summarise") in ran) == (is_split, is_split or is_shared), ran
+    assert ("chain" in ran, summary in ran) == (is_split, is_split or is_shared), ran

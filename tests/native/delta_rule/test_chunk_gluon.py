@@ -1,6 +1,7 @@
 """The Gluon sets: their guards and compilation anywhere, and their results on a card or on the model of one."""
 
 import dataclasses
+import itertools
 from unittest import mock
 
 import pytest
@@ -11,7 +12,8 @@ from support import delta_rule as cases
 from support import gluon_model
 from support.cards import as_card, route_of, this_card, without_replays
 from support.delta_rule import BOUNDED, FUSED, GPU, TOKENS
-from support.kernel_sets import FINELY_SPLIT, HOPPER, NARROW, WIDE, launches, use_gluon
+from support.kernel_sets import FINELY_SPLIT, FUSED_PLAN, HOPPER, STAGED_PLAN, launches, use_gluon
+from support.real_data import cycled, filled
 from support.reference import relative_error
 from support.targets import TRITONS, compile_elsewhere, hardware_of, meta
 
@@ -68,10 +70,8 @@ def scans_of(monkeypatch, **x):
         (4, 32, {}, [(128, 128)]),
         (4, 32, {"use_qk_l2norm_in_kernel": False, "dtype": torch.float16}, [(128, 128)]),
         (1, 64, {}, [(128, 64)]),
-        (1, 32, {}, [(128, 128)]),
-        (1, 8, {}, [(128, 128)]),
-        (1, 32, {"time_split": False}, [(64, 64)]),
-        (1, 32, {"cu_seqlens": meta(2, dtype=torch.int32)}, [(128, 128)]),
+        (1, 48, {}, []),
+        (4, 32, {"time_split": False}, []),
         (1, 32, {"cu_seqlens": meta(9, dtype=torch.int32)}, [(128, 64), (256, 128)]),
         (4, 32, {"backend": "triton"}, []),
         (4, 32, {"return_intermediate_states": True}, []),
@@ -79,6 +79,13 @@ def scans_of(monkeypatch, **x):
 )
 def test_hoppers_scan_fills_the_gpu(kda, batch, heads, options, scans, monkeypatch):
     assert scans_of(monkeypatch, **meta_call(kda, batch=batch, length=8192, heads=(heads, heads), **options)) == scans
+
+
+@pytest.mark.parametrize("options", [{}, {"cu_seqlens": meta(2, dtype=torch.int32)}], ids=["fixed", "packed"])
+@pytest.mark.parametrize(("heads", "programs"), [(8, 128), (32, 128), (44, 132)])
+def test_one_sequence_of_gdn_is_split_to_fill_the_gpu(heads, programs, options, monkeypatch):
+    x = meta_call(length=8192, heads=(heads, heads), **options)
+    assert scans_of(monkeypatch, **x) == [(programs, 128)]
 
 
 @pytest.mark.parametrize(
@@ -107,7 +114,7 @@ def test_hopper_borrows_the_set_for_mma_sync_for_other_head_sizes(call, kernels,
 
 
 def every_launch(hardware, kda):
-    """A call with every option, forward and backward. Then one that is split, and one that is narrow."""
+    """A call with every option, forward and backward. Then one that is split, one that is narrow, and a staged one."""
 
     def train(**x):
         o = cases.CHUNK["kda" if kda else "gdn"](**x | {"v": x["v"].requires_grad_()})[0]
@@ -117,13 +124,15 @@ def every_launch(hardware, kda):
     train(**meta_call(kda, K=96, cu_seqlens=meta(3, dtype=torch.int32), **gates, **FUSED))
     train(**meta_call(kda, length=4096, heads=(2, 2)))
     cases.CHUNK["kda" if kda else "gdn"](**meta_call(kda))
+    cases.CHUNK["kda" if kda else "gdn"](**meta_call(kda, time_split=False))
 
 
 @pytest.mark.targets
 @pytest.mark.parametrize("triton", TRITONS)
 @pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
 def test_hoppers_compile_and_fit(kda, triton):
-    own = ["fused_scan_sm90", "fused_summarise_sm90", "kda_gradients_sm90" if kda else "gdn_gradients_sm90"]
+    own = ["prepare_kda_gluon", "kda_gradients_sm90"] if kda else ["fused_summarise_sm90", "gdn_gradients_sm90"]
+    own += ["fused_scan_sm90", "scan_sm90"]
     kernels = compile_elsewhere("sm90", every_launch, kda, triton=triton, only=own, once=triton is not None)
     assert {kernel.name for kernel in kernels} == set(own)
     for kernel in kernels:
@@ -143,11 +152,11 @@ def test_the_set_for_mma_sync_compiles_with_later_tritons(kda, arch, triton):
 
 
 def on_sets(*kernels):
-    """Each is GDN or KDA, and "sm80" or "sm90"."""
+    """Each is GDN or KDA, and "sm80", "sm90" for Hopper's fused scan, or "staged" for its other one."""
     return lambda test: pytest.mark.gluon_model(pytest.mark.parametrize(("kind", "name"), kernels)(test))
 
 
-every_kernel = on_sets(("gdn", "sm90"), ("kda", "sm90"), ("gdn", "sm80"), ("kda", "sm80"))
+every_kernel = on_sets(*itertools.product(["gdn", "kda"], ["sm90", "staged", "sm80"]))
 own_preparation = on_sets(("gdn", "sm90"), ("kda", "sm90"), ("kda", "sm80"))
 on_hopper = on_sets(("gdn", "sm90"), ("kda", "sm90"))
 
@@ -156,7 +165,7 @@ on_hopper = on_sets(("gdn", "sm90"), ("kda", "sm90"))
 def op(kind, name, monkeypatch):
     """The op on the Gluon route. Without a GPU, the model takes those kernels and the interpreter the others."""
     use_gluon(monkeypatch, "sm80" if name == "sm80" else "sm90")
-    with plan.override(**WIDE if name == "sm90" else {"fills_gpu": False}):
+    with plan.override(**FUSED_PLAN if name == "sm90" else STAGED_PLAN | {"may_split": name == "sm80"}):
         yield cases.on("gluon", cases.CHUNK[kind])
 
 
@@ -180,7 +189,7 @@ def test_gradients(kind, op, lengths, options):
 @pytest.mark.parametrize(
     ("kind", "name", "heads"),
     [
-        *(("gdn", name, (2, 6)) for name in ("sm90", "sm80")),
+        *(("gdn", name, (2, 6)) for name in ("sm90", "staged", "sm80")),
         ("kda", "sm90", (3, 3)),
         *(("kda", name, (1, 2)) for name in ("sm90", "sm80")),
     ],
@@ -194,7 +203,9 @@ def test_smaller_heads_as_views_among_nans(kind, op, heads):
 
 
 @on_sets(("gdn", "sm90"))
-@pytest.mark.parametrize(("values", "choices"), [(40, {}), (192, {}), (256, NARROW), (136, FINELY_SPLIT)], ids=str)
+@pytest.mark.parametrize(
+    ("values", "choices"), [(40, {}), (192, {}), (256, {"fills_gpu": False}), (136, FINELY_SPLIT)], ids=str
+)
 def test_hoppers_scan_takes_any_number_of_values(kind, op, values, choices):
     is_split = choices is FINELY_SPLIT
     with plan.override(**{"may_split": is_split} | choices), launches() as ran:
@@ -206,7 +217,7 @@ def test_hoppers_scan_takes_any_number_of_values(kind, op, values, choices):
 def test_narrow_tiles_give_the_bits_of_wide_ones(kind, op):
     x = make(kind, [70, 0, 9], **FUSED)
     wide = cases.results(op, x, gradients=True)
-    with plan.override(**NARROW):
+    with plan.override(fills_gpu=False):
         cases.assert_same_bits(cases.results(op, x, gradients=True), wide)
 
 
@@ -228,6 +239,14 @@ def test_the_device_sets_apart_the_sequences_that_would_keep_the_gpu_waiting(kin
         with mock.patch.object(launch, "start", leaving_out):
             final = op(**x)[1]
     assert final.isnan().flatten(1).any(1).nonzero().flatten().tolist() == stragglers
+
+
+@on_hopper
+def test_a_repeated_token_settles_even_where_its_rounded_writes_would_cancel(kind, op):
+    """At this beta, a write differs from the one before it by about half of bfloat16's last digit."""
+    x = filled(cycled(make(kind, 1024, heads=(1, 1), initial_state=None), 1), g=0)
+    x["beta"] = torch.full(x["beta"].shape, 1.997, device=x["g"].device)
+    assert relative_error(op(**x)[1], cases.exact(**x)[1]) < 4e-2
 
 
 @on_hopper
@@ -352,7 +371,7 @@ def test_more_items_than_processors_give_the_portable_kernels_result_and_repeat(
 
 
 @pytest.mark.skipif(GPU, reason="tests the model")
-@on_sets(("gdn", "sm90"))
+@on_sets(("gdn", "sm90"), ("gdn", "staged"))
 @pytest.mark.parametrize("omitted", ["fence", "barrier", "store_wait"])
 def test_the_model_notices_a_missing_wait(kind, op, omitted, monkeypatch):
     monkeypatch.setattr(gluon_model.Program, omitted, lambda *_: None)

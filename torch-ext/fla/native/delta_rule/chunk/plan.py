@@ -51,7 +51,7 @@ class Plan(NamedTuple):
     segments: int  # Slots for the segments of all sequences.
     summaries: int  # How many of those, at the front, can belong to a sequence that is split.
     may_split: bool  # Some length would be split, with the rest of the call as it is.
-    fuses: bool  # The scans prepare as they go, as Hopper's do.
+    fuses: bool  # The scans prepare as they go, as Hopper's can.
     fills_gpu: bool  # There are enough segments to give each SM a wide tile.
     unit_keys: bool  # q and k have length 1, or the kernels give it to them.
     is_packed: bool
@@ -80,6 +80,7 @@ class Override(NamedTuple):
 
     fills_gpu: bool | None = None
     may_split: bool = True
+    fuses: bool | None = None  # Where the kernel set can.
     shortest_segment: int | None = None  # In chunks.
     sm_count: int | None = None
 
@@ -121,16 +122,23 @@ def make_plan(call: DeltaCall, backward: bool = False, in_place: bool = False, c
     l2norm = options.l2norm and x.q.dtype != torch.float16
     activations = Activations(l2norm, options.gate_activation, options.lower_bound, options.beta_limit)
 
-    # Only the portable scan stores the chunks' states in the caller's layout.
-    fuses = call.route == "gluon" and takes_hoppers_set(call) and not options.return_intermediate_states
+    # A fused scan rounds in its own way, and without the time split the batch may change no bit.
+    may_fuse = call.route == "gluon" and takes_hoppers_set(call) and not options.return_intermediate_states
+    may_fuse &= options.time_split or crosses
     sequences = B if x.cu_seqlens is None else x.cu_seqlens.shape[0] - 1
     # A server's batch of many short sequences is mostly decode steps, which do not come here.
     walks = 1 if in_place and x.cu_seqlens is not None and _SHORTEST_PROMPT * sequences > T else sequences
     most_segments = card.sm_count // (B * HV * cdiv(V, 128))
     # Summarising a segment costs as much as scanning it, and more beside a scan that is prepared beforehand. Where
     # there may be several sequences, a coarse split would also cut those that are only a little longer than a segment.
-    pays = most_segments >= (2 if crosses else 3 if fuses and walks <= B else 6)
+    splits_fused = may_fuse and (crosses or not per_channel)  # KDA's preparation is too slow to be done twice.
+    pays = most_segments >= (2 if crosses else 3 if splits_fused and walks <= B else 6)
     may_split = options.time_split and _override.may_split and holds_a_map(card, K) and pays
+    # A fused scan prepares only on the SMs that it runs on, and so needs most of them.
+    narrow_tiles = walks * (HV * heads.padded_value_size // 64)
+    fuses = splits_fused if may_split or crosses else may_fuse and 4 * narrow_tiles > 3 * card.sm_count
+    if may_fuse and _override.fuses is not None:
+        fuses = _override.fuses
     span = chunks = cdiv(T, CHUNK)
     slots, segments, summaries = B * chunks, B, 0
     shortest = _override.shortest_segment or (4 if fuses else 8)  # Below that, the launches cost more than they save.
@@ -144,7 +152,7 @@ def make_plan(call: DeltaCall, backward: bool = False, in_place: bool = False, c
     fills_gpu = _override.fills_gpu
     if fills_gpu is None:
         scans = 2 if fuses and backward else 1  # Those run at once.
-        fills_gpu = may_split or walks * (scans * HV * heads.padded_value_size // 64) > card.sm_count
+        fills_gpu = may_split or scans * narrow_tiles > card.sm_count
     counts = sequences, slots, span, segments, summaries
     facts = may_split, fuses, fills_gpu, options.l2norm, x.cu_seqlens is not None, backward
     return Plan(heads, activations, card, x.q.dtype, *counts, *facts)

@@ -65,3 +65,9 @@ def load_rows(X, at, record, barrier, tile):
 @gluon.jit
 def store_chunk(X, at, head, tile, column=0):
     tma_store(X, _coordinates(X, at, head, column), tile)
+
+
+@gluon.jit
+def store_rows(X, record, tile, row, ROWS: gl.constexpr):
+    """X has ROWS for each record."""
+    tma_store(X, [record * ROWS + row, 0], tile)

@@ -12,7 +12,7 @@ from ....runtime.launch import Descriptor, launch
 from ..arguments import is_addressable, row_blocks, strided, token_tiles
 from ..common.states import Scanned
 from ..gluon.launchers import launch_gradients, prepare_kda
-from ..kernel_set import Gradients, Job, KernelSet, Scan, Summary, is_read_in_place
+from ..kernel_set import Gradients, Job, KernelSet, Scan, Summary, Tiling, is_read_in_place, launch_scan
 from ..plan import CHUNK, Plan
 from ..portable import launchers as portable
 from ..sm80 import launchers as sm80
@@ -21,6 +21,7 @@ from .fused.kernel import fused_scan_sm90, fused_summarise_sm90
 from .fused.layouts import HALF
 from .gdn_gradients import gdn_gradients_sm90
 from .kda_gradients import kda_gradients_sm90
+from .staged.scan import scan_sm90
 
 
 def _for_gluon(descriptor: Descriptor) -> Descriptor:
@@ -37,7 +38,7 @@ def _tiles(job: Job, tensor: Tensor | None, width: int = HEAD.value) -> Descript
 
 
 def _rows(matrix: Tensor | None, rows: int = HEAD.value) -> Descriptor | None:
-    """For `load_rows`."""
+    """For `load_rows` and `store_rows`."""
     return None if matrix is None else _for_gluon(row_blocks(matrix, rows))
 
 
@@ -60,7 +61,7 @@ def _settings(plan: Plan, rows: int, finds_map: bool = False) -> dict[str, Any]:
     return {"HEADS": plan.heads, "ACT": plan.activations, "launch_pdl": True, **sizes}
 
 
-def _summarise(job: Job, summary: Summary) -> None:
+def _fused_summary(job: Job, summary: Summary) -> None:
     heads, finds_map = job.plan.heads, summary.d_o is None
     launch(
         fused_summarise_sm90,
@@ -87,7 +88,7 @@ def _errors(job: Job, errors: Tensor | None, rows: int) -> Descriptor | None:
     return _for_gluon(Descriptor(errors, shape, strides, [1, rows, CHUNK]))
 
 
-def _launch_scan(job: Job, scan: Scan, rows: int, segments: Tensor | None, slots: int) -> None:
+def _launch_fused_scan(job: Job, scan: Scan, rows: int, segments: Tensor | None, slots: int) -> None:
     plan, unused = job.plan, job.work.scales
     launch(
         fused_scan_sm90,
@@ -114,14 +115,28 @@ def _launch_scan(job: Job, scan: Scan, rows: int, segments: Tensor | None, slots
     )
 
 
-def _scan(job: Job, scan: Scan) -> None:
+def _fused_scan(job: Job, scan: Scan) -> None:
     """Narrow programs each prepare the same chunks, but their steps are quicker. The results have the same bits."""
     plan, tables = job.plan, job.tables
     if tables.stragglers is not None:  # Only the device knows whether there are any. If not, this ends at once.
-        _launch_scan(job, scan, HALF.value, tables.stragglers, plan.most_stragglers)
+        _launch_fused_scan(job, scan, HALF.value, tables.stragglers, plan.most_stragglers)
         scan = scan._replace(joins=is_read_in_place(job.x))
     is_wide = plan.fills_gpu and plan.heads.padded_value_size > HALF.value
-    _launch_scan(job, scan, HEAD.value if is_wide else HALF.value, tables.segments, plan.segments)
+    _launch_fused_scan(job, scan, HEAD.value if is_wide else HALF.value, tables.segments, plan.segments)
+
+
+def _staged_scan(job: Job, scan: Scan) -> None:
+    if scan.states is not None and not scan.is_backward:  # Only that one stores states in the caller's layout.
+        return portable.scan(job, scan)
+    x, heads, reads_queries = job.x, job.plan.heads, scan.out is not None
+    # Two stages already overlap. Four more warps feed the walk, and leave it most of their registers.
+    is_wide = job.plan.fills_gpu and heads.padded_value_size % HEAD.value == 0
+    tiling, registers = (Tiling(128, 2 if reads_queries else 3, 8), 168) if is_wide else (Tiling(64, 3, 4), 144)
+    q, k = (None, None) if heads.per_channel else (x.q if reads_queries else None, x.k)
+    inputs = _tiles(job, q), _tiles(job, k), _tiles(job, scan.values, tiling.rows)
+    results = _tiles(job, scan.out, tiling.rows), _rows(scan.states, tiling.rows), _rows(scan.errors, tiling.rows)
+    tensors = *inputs, *job.work[:3], _rows(job.work.tiles, CHUNK), *results
+    launch_scan(scan_sm90, job, scan, tiling, tensors, JOINS=scan.joins, maxnreg=registers, launch_pdl=True)
 
 
 def _scanned(job: Job, scanned: Scanned) -> tuple[Any, ...]:
@@ -152,6 +167,6 @@ def kernel_set(plan: Plan) -> KernelSet:
     else:
         gradients = _kda_gradients if plan.heads.per_channel else _gdn_gradients
     if plan.fuses:
-        return KernelSet(None, _summarise, _scan, gradients)
+        return KernelSet(None, _fused_summary, _fused_scan, gradients)
     prepare = functools.partial(prepare_kda, True) if plan.heads.per_channel else portable.prepare
-    return KernelSet(prepare, portable.summarise, portable.scan, gradients)
+    return KernelSet(prepare, portable.summarise, _staged_scan, gradients)

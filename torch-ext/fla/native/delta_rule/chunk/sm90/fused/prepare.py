@@ -5,7 +5,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
-from .....device.operands import in_every_warp, rounded, running_sum, to_float32
+from .....device.operands import in_every_warp, rounded, running_sum, side_by_side, to_float32
 from ...common import records
 from ...common.places import CHUNK, chunk_at
 from ...common.steps import activate_beta, activate_gate, gate_parameters, inverse_norm
@@ -14,7 +14,7 @@ from ...gluon.square import TILES, in_a_tile
 from .kda_keys import kda_pairs
 from .keys import gdn_pairs
 from .layouts import HALF, TILE
-from .shared import half_of, meet, stage_of, wait_for_stage
+from .shared import half_of, has_tail_in_t, meet, stage_of, wait_for_stage
 from .solve import new_scratch, solve, store_identity
 
 _TOKENS = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0]))  # [tile, token]
@@ -80,12 +80,15 @@ def prepare(
     for step in tl.range(segment.chunks, disable_licm=True):
         at, record = chunk_at(segment, step, REVERSE, HEADS)
         beta, g = activate_beta(scalars[0], at, _tokens(), ACT), scalars[1].to(gl.float32)
-        scalars = _load_scalars(G, Beta, chunk_at(segment, step + 1, REVERSE, HEADS)[0], hv, HEADS)
-        wait_for_stage(raw, step)
+        following = chunk_at(segment, step + 1, REVERSE, HEADS)[0]
         if HEADS.per_channel:
+            wait_for_stage(raw, step)
             kk, qk, k_squares, q_squares = kda_pairs(raw, prepared, step, ALog, DtBias, at, hv, HEADS, ACT)
+            scalars = _load_scalars(G, Beta, following, hv, HEADS)  # Any earlier, it would be waited for and spilled.
             from_start, to_end, between = 1.0, 1.0, 1.0
         else:
+            scalars = _load_scalars(G, Beta, following, hv, HEADS)
+            wait_for_stage(raw, step)
             g = activate_gate((g, rate, bias, _tokens() < at.left), ACT)
             gate, total = running_sum(g, 1), gl.sum(g, 1)[:, None]
             from_start, to_end = gl.exp2(gate), gl.exp2(total - gate)
@@ -97,10 +100,19 @@ def prepare(
         writing = _as_columns(k_norm * beta) * between
         _store_vector(prepared.minus_k_scale, step, -k_norm * from_start)
         _store_vector(prepared.q_scale, step, q_norm * scale * from_start)
-        _store_vector(prepared.tail_scale, step, k_norm * beta * to_end)
+        tail_scale = (k_norm * beta * to_end).reshape([1, CHUNK])
+        stage_of(prepared.tail_scale, step).store(
+            side_by_side(tail_scale, gl.full([1, CHUNK], 1, gl.float32, tail_scale.type.layout)).reshape([2 * CHUNK])
+        )
         row, column = in_a_tile()
         p = gl.where((column <= row) & HAS_QUERIES, qk * writing * (q_rows * scale)[:, :, None], 0.0)
-        solved = solve(scratch, kk * writing * -k_rows[:, :, None], p)
+        m = gl.where(column < row, kk * writing * -k_rows[:, :, None], 0.0)
+        sizes = gl.abs(m).to(gl.int32, bitcast=True)  # A warp finds the largest of its integers in one instruction.
+        largest = gl.max(sizes.reshape([4, TILE * TILE]), 1)
+        stage_of(prepared.strength, step).store(largest.to(gl.float32, bitcast=True))
+        solved = solve(scratch, m, p)
+        if has_tail_in_t(prepared.readers.shape[1], prepared.readers.dtype):
+            solved *= stage_of(prepared.tail_scale, step).load(gl.SliceLayout(1, solved.type.layout))[:, None]
         high = rounded(solved, prepared.high.dtype)
         stage_of(prepared.high, step).store(high)
         stage_of(prepared.low, step).store(rounded(solved - to_float32(high), high.dtype))

@@ -15,7 +15,17 @@ from ...common.steps import headroom
 from ..copies import HEAD, matrix
 from .layouts import HALF, TILE, entries, from_memory, of_product, to_memory
 from .shared import meet, stage_of, wait_for_stage
-from .tile import as_small, keys_of, load_decay, load_operands, start_reading, start_writing, times
+from .tile import (
+    as_small,
+    keys_of,
+    load_decay,
+    load_operands,
+    nearly_cancels,
+    remainder,
+    start_reading,
+    start_writing,
+    times,
+)
 
 
 class State(NamedTuple):
@@ -67,17 +77,17 @@ def _forward(read, given, REPLAY: gl.constexpr):
     x = rounded(v + as_small(x) * given.minus_k_scale, DTYPE)
     z = times(x, given.high, times(x, given.low))
     result = z if REPLAY else times(x, given.mixer, as_small(o) * given.q_scale) * SHRINK
-    return rounded(z * given.tail_scale, DTYPE), rounded(result, DTYPE)
+    return z * given.tail_scale, rounded(result, DTYPE)
 
 
 @gluon.jit
 def _backward(read, given):
-    """What the keys and the queries add to the state's gradient, side by side; and the values' gradient."""
+    """What the keys and the queries add to the state's gradient, and the values' gradient."""
     DTYPE: gl.constexpr = given.v.dtype
     by_queries, dv = rounded(to_float32(given.v) * given.q_scale, DTYPE), times(given.v, given.mixer)
     dz = rounded(as_small(warpgroup_mma_wait(0, (read,))) * given.tail_scale, DTYPE)
     dv = times(dz, given.high, times(dz, given.low, dv))
-    return side_by_side(rounded(dv * given.minus_k_scale, DTYPE), by_queries), rounded(dv, DTYPE)
+    return dv * given.minus_k_scale, by_queries, rounded(dv, DTYPE)
 
 
 @gluon.jit
@@ -108,6 +118,7 @@ def walk(
             decay = load_decay(prepared, step, 3 * REVERSE, HEADS)
             given = load_operands(prepared, values, step, 3 * REVERSE, REVERSE)
         for n in gl.static_range(4):
+            needs_remainder = nearly_cancels(prepared, step, 3 - n if REVERSE else n)
             s_low = rounded(s[0], DTYPE), rounded(s[1], DTYPE)
             if n == 0 and States is not None:
                 _store_block(States, chunk_at(segment, step, REVERSE, HEADS)[1], segment.row, s_low, HEADS)
@@ -123,11 +134,12 @@ def walk(
                 given = load_operands(prepared, values, step, 3 - n if REVERSE else n, REVERSE)
             keep_order()
             if REVERSE:
-                written, result = _backward(read, given)
-                s = start_writing(s, written, keys_of(prepared.readers, step, 3 - n, 2 * TILE))
+                written, by_queries, result = _backward(read, given)
+                both = side_by_side(rounded(written, DTYPE), by_queries)
+                s = start_writing(s, both, keys_of(prepared.readers, step, 3 - n, 2 * TILE))
             else:
                 written, result = _forward(read, given, REPLAY)
-                s = start_writing(s, written, keys_of(prepared.writers, step, n, TILE))
+                s = start_writing(s, rounded(written, DTYPE), keys_of(prepared.writers, step, n, TILE))
             results = (result,) + results if REVERSE else results + (result,)
             if n < 3:
                 if EARLY:
@@ -140,6 +152,10 @@ def walk(
             keep_order()
             s = warpgroup_mma_wait(0, s)
             s = s[0], s[1]
+            if needs_remainder:
+                keys = keys_of(prepared.readers if REVERSE else prepared.writers, step, 3 - n if REVERSE else n, TILE)
+                s = warpgroup_mma_wait(0, start_writing(s, rounded(remainder(written, DTYPE), DTYPE), keys))
+                s = s[0], s[1]
     return s[0] * SHRINK, s[1] * SHRINK
 
 

@@ -44,13 +44,21 @@ class Prepared(NamedTuple):
     low: Any  # What the rounding took from them.
     minus_k_scale: Any  # These three are as in `records.py`, within a tile. KDA's have no decay.
     q_scale: Any
-    tail_scale: Any
+    tail_scale: Any  # Ones follow it, so that it has a factor for each row of T and W.
+    strength: Any  # Of each tile, the largest entry of A beta: see `tile.py`.
 
 
 class Values(NamedTuple):
     v: Any
     barriers: Any
     results: Any  # Another name for `v`, but for the replay's errors, which are transposed.
+
+
+@gluon.constexpr_function
+def has_tail_in_t(reader_rows, dtype):
+    """Whether T's rows come with their `tail_scale`, which spares the scan a step. The replay, which reads no queries,
+    needs the errors without it, and float16 has not the range."""
+    return reader_rows > 64 and dtype == gl.bfloat16
 
 
 @gluon.jit
@@ -66,8 +74,8 @@ def new_raw(Q, K, G, HEADS: gl.constexpr):
 
 
 @gluon.jit
-def _new_vectors():
-    return gl.allocate_shared_memory(gl.float32, [2, CHUNK], VECTOR)
+def _new_vectors(SIZE: gl.constexpr = CHUNK):
+    return gl.allocate_shared_memory(gl.float32, [2, SIZE], VECTOR)
 
 
 @gluon.jit
@@ -80,7 +88,9 @@ def new_prepared(Q, K, HEADS: gl.constexpr):
         writers, decay = readers, _new_vectors()
     high = gl.allocate_shared_memory(K.dtype, [2, 2 * CHUNK, TILE], NARROW)
     low = gl.allocate_shared_memory(K.dtype, [2, 2 * CHUNK, TILE], NARROW)
-    return Prepared(readers, writers, decay, high, low, _new_vectors(), _new_vectors(), _new_vectors())
+    return Prepared(
+        readers, writers, decay, high, low, _new_vectors(), _new_vectors(), _new_vectors(2 * CHUNK), _new_vectors(4)
+    )
 
 
 @gluon.jit

@@ -57,7 +57,7 @@ def _from_columns(parts):
 
 @gluon.jit
 def solve(scratch, m, p):
-    """[128, 16]: the four tiles' T, and then their W. Only the entries of `m` below its diagonal are read."""
+    """[128, 16]: the four tiles' T, and then their W."""
     # Of [T or W, tile, row, column].
     ROWS: gl.constexpr = gl.BlockedLayout([1, 1, 1, 16], [2, 1, 16, 1], [1, 4, 1, 1], [3, 2, 0, 1])
     scratch.pairs.store(m)

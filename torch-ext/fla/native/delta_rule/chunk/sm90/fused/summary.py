@@ -12,48 +12,62 @@ from ..copies import HEAD, matrix
 from .layouts import HALF, TILE, entries, from_memory, of_product, to_memory
 from .scan import walk
 from .shared import meet, stage_of, wait_for_stage
-from .tile import as_small, keys_of, load_decay, load_operands, start_reading, start_writing, times
+from .tile import (
+    as_small,
+    keys_of,
+    load_decay,
+    load_operands,
+    nearly_cancels,
+    remainder,
+    start_reading,
+    start_writing,
+    times,
+)
+
+
+@gluon.jit
+def _add(m, c, u, minus_k_scale, k, v):
+    """C and M must have the same U, so what M takes of it goes in two terms."""
+    reading = to_float32(u) * minus_k_scale
+    m = start_writing(start_writing(m, rounded(reading, u.dtype), k), rounded(remainder(reading, u.dtype), u.dtype), k)
+    c = warpgroup_mma(as_left_operand(u, of_product(HEAD, HEAD)), v, c, is_async=True)
+    first, second, c = warpgroup_mma_wait(0, (m[0], m[1], c))
+    return (first, second), c
 
 
 @gluon.jit
 def _walk_map(m, prepared, values, chunks, HEADS: gl.constexpr):
-    """As the portable `walk_map`, from the last tile to the first."""
+    """As the portable `walk_map`, from the last tile to the first. Only GDN has registers to load early."""
     DTYPE: gl.constexpr = values.v.dtype
-    SUMS: gl.constexpr = of_product(HEAD, HEAD)
-    c = gl.zeros([HEAD, HEAD], gl.float32, SUMS)
+    c = gl.zeros([HEAD, HEAD], gl.float32, of_product(HEAD, HEAD))
     for step in tl.range(chunks, disable_licm=True):
         meet(values)
         wait_for_stage(values, step)
         for tile in gl.static_range(3, -1, -1):
-            if not HEADS.per_channel:  # As in `walk`, KDA has no registers for loading early.
-                given, decay = (
-                    load_operands(prepared, values, step, tile, True),
-                    load_decay(prepared, step, tile, HEADS),
-                )
+            needs_remainder = nearly_cancels(prepared, step, tile)
+            if not HEADS.per_channel:
+                given = load_operands(prepared, values, step, tile, True)
+                decay = load_decay(prepared, step, tile, HEADS)
             u = start_reading((rounded(m[0], DTYPE), rounded(m[1], DTYPE)), keys_of(prepared.writers, step, tile, TILE))
             keep_order()
             if HEADS.per_channel:
                 u = warpgroup_mma_wait(0, (u,))
                 keep_order()
-                given, decay = (
-                    load_operands(prepared, values, step, tile, True),
-                    load_decay(prepared, step, tile, HEADS),
-                )
+                given = load_operands(prepared, values, step, tile, True)
+                decay = load_decay(prepared, step, tile, HEADS)
             m = m[0] * decay[0], m[1] * decay[1]
             keep_order()
             if not HEADS.per_channel:
                 u = warpgroup_mma_wait(0, (u,))
             u = rounded(as_small(u) * given.tail_scale, DTYPE)
-            u = rounded(times(u, given.high, times(u, given.low)), DTYPE)
-            # C and M must have the same U, so what M takes of it goes in two terms.
-            reading, k = to_float32(u) * given.minus_k_scale, keys_of(prepared.readers, step, tile, TILE)
-            high = rounded(reading, DTYPE)
-            m = start_writing(start_writing(m, high, k), rounded(reading - to_float32(high), DTYPE), k)
-            v = matrix(stage_of(values.v, step)).slice(TILE * tile, TILE)
-            first, second, c = warpgroup_mma_wait(
-                0, (m[0], m[1], warpgroup_mma(as_left_operand(u, SUMS), v, c, is_async=True))
+            u = times(u, given.high, times(u, given.low))
+            k, v = (
+                keys_of(prepared.readers, step, tile, TILE),
+                matrix(stage_of(values.v, step)).slice(TILE * tile, TILE),
             )
-            m = first, second
+            m, c = _add(m, c, rounded(u, DTYPE), given.minus_k_scale, k, v)
+            if needs_remainder:
+                m, c = _add(m, c, rounded(remainder(u, DTYPE), DTYPE), given.minus_k_scale, k, v)
     return m, c
 
 

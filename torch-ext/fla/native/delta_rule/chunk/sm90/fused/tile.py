@@ -12,10 +12,26 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
 from .....device.hopper import product
 from .....device.mma_sync import accumulator
-from .....device.operands import as_left_operand
+from .....device.operands import as_left_operand, rounded, to_float32
 from ..copies import matrix
 from .layouts import HALF, TILE, as_in_memory, from_memory, of_product
-from .shared import half_of, stage_of
+from .shared import half_of, has_tail_in_t, stage_of
+
+# Where a key repeats with beta near 2, its writes alternate in sign and all but cancel. Their rounding errors can then
+# outweigh the little that is left, and keep the state from settling. So such a tile also writes what the rounding took.
+_STRONG = gl.constexpr(1.9)
+
+
+@gluon.jit
+def nearly_cancels(prepared, step, tile: gl.constexpr):
+    EACH: gl.constexpr = gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
+    return gl.max(stage_of(prepared.strength, step).slice(tile, 1).load(EACH), 0) > _STRONG
+
+
+@gluon.jit
+def remainder(x, DTYPE: gl.constexpr):
+    """What rounding to DTYPE takes from `x`."""
+    return x - to_float32(rounded(x, DTYPE))
 
 
 @gluon.jit
@@ -91,7 +107,7 @@ def load_operands(prepared, values, step, tile: gl.constexpr, REVERSE: gl.conste
         _triangle(prepared.high, step, 4 + tile, REVERSE),
         _by_token(prepared.minus_k_scale, step, tile),
         _by_token(prepared.q_scale, step, tile),
-        _by_token(prepared.tail_scale, step, tile),
+        1.0 if has_tail_in_t(prepared.readers.shape[1], v.dtype) else _by_token(prepared.tail_scale, step, tile),
     )
 
 
