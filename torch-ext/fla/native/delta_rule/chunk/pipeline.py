@@ -104,8 +104,8 @@ def forward(call: DeltaCall) -> Result:
 
 
 def is_worth_saving(call: DeltaCall) -> bool:
-    """With heads of 128 channels, GDN's workspace is about v's size, and KDA's almost four times that. In float16 the
-    backward scales the inputs, and so cannot use it. The results have the same bits either way."""
+    """With heads of 128 channels, GDN's workspace is about v's size, and KDA's almost four times that. A fused scan has
+    none. In float16 the backward scales the inputs, and so cannot use it. The results have the same bits either way."""
     is_wanted = call.options.variant is Variant.GDN or call.options.disable_recompute or make_plan(call).fuses
     return is_wanted and call.inputs.q.dtype != torch.float16
 

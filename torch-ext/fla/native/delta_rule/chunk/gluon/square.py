@@ -50,15 +50,6 @@ def _warp():
 
 
 @gluon.jit
-def diagonal_tiles(x):
-    parts = quarters(x)
-    tiles = as_tiles(parts[0])
-    for n in gl.static_range(1, 4):
-        tiles = select(_warp() == n, as_tiles(parts[n]), tiles)
-    return tiles
-
-
-@gluon.jit
 def gram(x, y):
     """Within each tile, of two tensors that are given as blocks of channels in the layout SQUARE."""
     products = gl.full([4, 16, 16], 0, gl.float32, TILES)
@@ -80,16 +71,6 @@ def on_the_diagonal(tiles):
     zeros, parts = gl.full([4, 16, 16], 0, tiles.dtype, TILES), ()
     for n in gl.static_range(4):
         parts += (select(_warp() == n, tiles, zeros).reshape([CHUNK, 16]),)
-    return gl.convert_layout(joined(parts), SQUARE, assert_trivial=True)
-
-
-@gluon.jit
-def right_of_the_diagonal(x):
-    """The tiles that are, and zeros elsewhere."""
-    zeros, given = gl.full([4, 16, 16], 0, x.dtype, TILES), quarters(x)
-    parts = (zeros.reshape([CHUNK, 16]),)
-    for n in gl.static_range(1, 4):
-        parts += (select(_warp() < n, as_tiles(given[n]), zeros).reshape([CHUNK, 16]),)
     return gl.convert_layout(joined(parts), SQUARE, assert_trivial=True)
 
 

@@ -10,9 +10,9 @@ from ...common.pool import is_long, legs_of, starting_row
 from ..copies import HEAD
 from .feed import feed
 from .prepare import prepare
-from .scan import State, scan
+from .scan import State, scan_segment
 from .shared import new_prepared, new_raw, new_values
-from .summary import summarise
+from .summary import summarise_segment
 
 _FEEDING_REGISTERS = gl.constexpr(24)  # For each thread, as are the preparation's REGISTERS. The scan gets the rest.
 
@@ -89,7 +89,7 @@ def fused_scan_sm90(
     gates, copied = (G, ALog, DtBias, Beta), (Q, K, V, G, O, Errors)
     gl.warp_specialize(
         [
-            (scan, (States, resumed, start, end, legs, prepared, values, segment, REVERSE, V_FIRST, HEADS)),
+            (scan_segment, (States, resumed, start, end, legs, prepared, values, segment, REVERSE, V_FIRST, HEADS)),
             (prepare, (gates, Scales, raw, prepared, values, segment, scale, REVERSE, HEADS, ACT)),
             (feed, (copied, raw, values, segment, REVERSE, HEADS)),
         ],
@@ -138,7 +138,7 @@ def fused_summarise_sm90(
     REVERSE: gl.constexpr = True
     gl.warp_specialize(
         [
-            (summarise, (Offsets, Maps, index, prepared, values, segment, HEADS)),
+            (summarise_segment, (Offsets, Maps, index, prepared, values, segment, HEADS)),
             (prepare, (gates, None, raw, prepared, values, segment, scale, REVERSE, HEADS, ACT)),
             (feed, (copied, raw, values, segment, REVERSE, HEADS)),
         ],

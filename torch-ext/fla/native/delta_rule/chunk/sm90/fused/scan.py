@@ -160,7 +160,7 @@ def walk(
 
 
 @gluon.jit
-def scan(
+def scan_segment(
     States,
     resumed,
     start,

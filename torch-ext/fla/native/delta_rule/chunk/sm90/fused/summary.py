@@ -72,7 +72,7 @@ def _walk_map(m, prepared, values, chunks, HEADS: gl.constexpr):
 
 
 @gluon.jit
-def summarise(Offsets, Maps, index, prepared, values, segment, HEADS: gl.constexpr):
+def summarise_segment(Offsets, Maps, index, prepared, values, segment, HEADS: gl.constexpr):
     """It finds some rows of C^T, and all of M. Without Maps, the values are dO and it finds those rows of D^T."""
     VALUES: gl.constexpr = HEADS.padded_value_size
     if Maps is None:
