@@ -9,7 +9,6 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from .....device.operands import left_and_right, side_by_side
 from ...common.places import CHUNK
 from ...gluon.square import TILES, in_a_tile
 from .layouts import TILE
@@ -35,24 +34,26 @@ def store_identity(scratch):
 
 @gluon.jit
 def _columns(x):
-    parts = (x,)
+    """Each round splits off the lowest bit of the column's number."""
+    parts = (x.reshape([2 * CHUNK, 2, 2, 2, 2]),)
     for _ in gl.static_range(4):
-        halves = ()
+        evens, odds = (), ()
         for n in gl.static_range(len(parts)):
-            left, right = left_and_right(parts[n])
-            halves += (left, right)
-        parts = halves
+            even, odd = gl.split(parts[n])
+            evens += (even,)
+            odds += (odd,)
+        parts = evens + odds
     return parts
 
 
 @gluon.jit
 def _from_columns(parts):
     for _ in gl.static_range(4):
-        wholes = ()
-        for n in gl.static_range(0, len(parts), 2):
-            wholes += (side_by_side(parts[n], parts[n + 1]),)
-        parts = wholes
-    return parts[0]
+        pairs = ()
+        for n in gl.static_range(len(parts) // 2):
+            pairs += (gl.join(parts[n], parts[n + len(parts) // 2]),)
+        parts = pairs
+    return parts[0].reshape([2 * CHUNK, TILE])
 
 
 @gluon.jit
@@ -67,7 +68,7 @@ def solve(scratch, m, p):
     y = _columns(scratch.starts.load(zeros.type.layout))
     for i in gl.static_range(TILE - 1, 0, -1):
         row = scratch.pairs.slice(i, 1, 1).load(gl.SliceLayout(0, ROWS))[None, :, :, :]
-        row, updated = _columns(row.broadcast_to([2, 4, TILE, TILE]).reshape([2 * CHUNK, TILE])), ()
+        row, updated = _columns(row.broadcast_to([2, 4, TILE, TILE])), ()
         for j in gl.static_range(TILE):
             updated += (gl.fma(y[i], row[j], y[j]) if j < i else y[j],)
         y = updated
