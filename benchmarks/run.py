@@ -24,7 +24,7 @@ import torch
 from bundler.files import user_path
 from harness.cases import Case, Request
 from harness.files import replace_text
-from harness.measure import copy_rate, measure, stay_on_one_core, wait
+from harness.measure import copy_rate, measure, on_one_core, wait
 from support import cards, pins
 from support.bundle import import_source_tree
 
@@ -98,8 +98,11 @@ def run_case(case: Case, only: list[str] | None, device: torch.device) -> dict[s
         if only and name not in only:
             continue
         try:
-            cold = case.clock == "cold"
-            results[name] = measure_cold(case, name) if cold else measure(trial, name, case.clock, device)
+            if case.clock == "cold":
+                results[name] = measure_cold(case, name)
+            else:
+                with on_one_core():
+                    results[name] = measure(trial, name, case.clock, device)
         except Exception as error:  # one contender's failure is a result; the others still run
             results[name] = {"failed": f"{type(error).__name__}: {error}".strip()[:400]}
     floor = trial.floor_bytes / copy_rate(device) if trial.floor_bytes else None
@@ -155,7 +158,6 @@ def warm(cases: list[Case], args: argparse.Namespace, device: torch.device) -> i
 
 def benchmark(cases: list[Case], headings: dict[str, str], args: argparse.Namespace, device: torch.device) -> int:
     rows: list[dict[str, Any]] = []
-    stay_on_one_core()
     machine = describe_machine(device, args.autotune)
     print(f"{machine['card']}, copy at {machine['copy_gb_per_s']:.0f} GB/s, upstream {machine['upstream']}")
     for number, case in enumerate(cases, 1):

@@ -1,11 +1,12 @@
 """Checking and timing one contender."""
 
+import contextlib
 import functools
 import math
 import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +22,25 @@ def wait(device: torch.device) -> None:
         torch.cuda.synchronize()
 
 
-def stay_on_one_core() -> None:
+@contextlib.contextmanager
+def on_one_core() -> Iterator[None]:
     """A backward pass runs in a thread of its own. In a virtual machine, waking an idle core for it and back can take a
     millisecond, which a model pays once for a step, but a row would pay for every call."""
-    if torch.cuda.is_available() and hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    if not (torch.cuda.is_available() and hasattr(os, "sched_setaffinity")):
+        yield
+        return
+    cores = os.sched_getaffinity(0)
+    _give_every_thread({max(cores)})
+    try:
+        yield
+    finally:
+        _give_every_thread(cores)
+
+
+def _give_every_thread(cores: set[int]) -> None:
+    for thread in os.listdir("/proc/self/task"):
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread), cores)
 
 
 def _host_ms(run: Callable[[], Any], device: torch.device, calls: int) -> float:

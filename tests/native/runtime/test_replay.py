@@ -194,7 +194,7 @@ def test_a_launch_hook_sees_our_kernels(monkeypatch):
         CHUNK["gdn"](**x)
     monkeypatch.setattr(knobs.runtime.launch_enter_hook, "calls", [lambda launch: names.append(launch.get()["name"])])
     CHUNK["gdn"](**x)
-    assert any(name.startswith("scan") for name in names)
+    assert any("scan" in name for name in names)
 
 
 @pytest.mark.gpu

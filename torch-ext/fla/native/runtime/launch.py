@@ -4,6 +4,7 @@ If the caller is being traced, its program gets the same launch as one call of T
 that Triton has specialised the kernel on.
 """
 
+import contextlib
 import functools
 import sys
 import threading
@@ -33,6 +34,7 @@ class Descriptor(NamedTuple):
 
 class _Thread(threading.local):
     has_context = False
+    diversion: Callable[..., None] | None = None
 
 
 _thread = _Thread()
@@ -47,11 +49,23 @@ def hooks_are_set() -> bool:
     return "triton" in sys.modules and compat.launch_hook_detector()()
 
 
+@contextlib.contextmanager
+def diverted(function: Callable[..., None]) -> Iterator[None]:
+    """Within this, a launch of this thread only calls `function(kernel, device, args, constants)`."""
+    _thread.diversion = function
+    try:
+        yield
+    finally:
+        _thread.diversion = None
+
+
 def launch(kernel: Any, device: torch.device, grid: tuple[int, ...], *args: Any, **constants: Any) -> None:
     """Runs `kernel`, or with an empty grid only compiles it.
 
     `args` are its run-time arguments. `constants` are its constexprs, which come last, and Triton's options.
     """
+    if _thread.diversion is not None:
+        return _thread.diversion(kernel, device, args, constants)
     trace, constants = trace_of(args), {name: fixed(value) for name, value in constants.items()}
     compiled = start(kernel, device, real(grid), real(args), constants)
     if trace is None or not grid[0]:
@@ -72,6 +86,16 @@ def start(kernel: Any, device: torch.device, grid: Any, args: Sequence[Any], con
     with _compiling:
         compat.settle_cache_key(kernel)
         return kernel[grid](*map(_for_triton, args), **constants)
+
+
+def compile_only(kernel: Any, device: torch.device, args: Sequence[Any], constants: dict[str, Any]) -> None:
+    """Compiles and loads the kernel. Unlike `start`, this lets other threads do so meanwhile."""
+    with _compiling:
+        compat.settle_cache_key(kernel)
+    with torch.cuda.device(device):
+        compiled = kernel.warmup(*map(_for_triton, args), grid=(1,), **constants)
+        if compiled is not None:
+            compiled[1, 1, 1]  # Triton builds a kernel's launcher when it is given a grid.
 
 
 def _is_ready(current_device: Callable[[], int], index: int) -> bool:

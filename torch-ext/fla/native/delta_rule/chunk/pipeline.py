@@ -4,12 +4,15 @@ The backward recomputes the states, and adds nothing up with atomics, so its bit
 """
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from ...runtime.eager import dense
+from ...runtime.rehearsal import rehearse_once
+from ...runtime.tracing import trace_of
 from ..call import DeltaCall, Inputs, Result, Variant
 from . import float16, rounds, split, workspace
 from .arguments import is_addressable
@@ -21,6 +24,8 @@ from .portable import launchers as portable
 from .support import takes_hoppers_set
 from .tables import Tables, clear_padding, make_tables
 from .workspace import Workspace
+
+Returned = TypeVar("Returned")
 
 
 class Saved(NamedTuple):
@@ -47,6 +52,20 @@ def kernels_for(call: DeltaCall, plan: Plan) -> KernelSet:
     from .sm90 import launchers as sm90
 
     return sm90.kernel_set(plan)
+
+
+def _rehearsed(function: Callable[..., Returned]) -> Callable[..., Returned]:
+    """The first call with a plan of some kind compiles its kernels side by side."""
+
+    @functools.wraps(function)
+    def run(call: DeltaCall, *more: Any) -> Returned:
+        if call.inputs.q.device.type == "cuda" and trace_of(call.inputs) is None:
+            plan = make_plan(call)
+            kind = plan.heads, plan.activations, plan.dtype, plan.may_split, plan.fuses, plan.is_packed
+            rehearse_once((function, call.route, call.inputs.q.device, kind), function, call, *more)
+        return function(call, *more)
+
+    return run
 
 
 def _channels_last(x: Tensor) -> Tensor:
@@ -99,6 +118,7 @@ def _forward(call: DeltaCall, may_save: bool) -> tuple[Result, tuple[Tensor | No
     ) if saves else ()
 
 
+@_rehearsed
 def forward(call: DeltaCall) -> Result:
     return _forward(call, may_save=False)[0]
 
@@ -110,10 +130,12 @@ def is_worth_saving(call: DeltaCall) -> bool:
     return is_wanted and call.inputs.q.dtype != torch.float16
 
 
+@_rehearsed
 def forward_saving(call: DeltaCall) -> tuple[Result, tuple[Tensor | None, ...]]:
     return _forward(call, may_save=is_worth_saving(call))
 
 
+@_rehearsed
 def in_place(call: DeltaCall, handover: Tensor, o: Tensor) -> None:
     """For the sequences that the decode kernel has handed over. The call's initial state is the pool."""
     plan, pool = make_plan(call, in_place=True), call.inputs.initial_state
@@ -183,6 +205,7 @@ def output_gradient(d_o: Tensor | None, v: Tensor) -> Tensor:
     return v.new_zeros(v.shape) if d_o is None else _channels_last(d_o if d_o.dtype == v.dtype else d_o.to(v.dtype))
 
 
+@_rehearsed
 def backward(call: DeltaCall, d_o: Tensor | None, d_final: Tensor | None, _: None, *saved: Any) -> tuple[Any, ...]:
     """The gradient of each input."""
     x, plan = dense_where_needed(call.inputs), make_plan(call, backward=True)
