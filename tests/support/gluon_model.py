@@ -99,10 +99,11 @@ class Shared:
 
     def store(self, value):
         assert (value.shape, value.dtype) == (self.shape, self.dtype)
-        self.use("written", _ASYNCHRONOUS, {"read", "written", "fenced"})
+        self.use("written", _ASYNCHRONOUS, {*_READ, "written", "fenced"})
         self.data.copy_(value)
 
 
+_READ = {"read", "read and fenced"}
 _STORED = {"written", "unfenced", "fenced"}
 _ASYNCHRONOUS = {"loading", "storing", "multiplying", "waited for"}
 
@@ -167,17 +168,19 @@ class Program:
     def fence(self):
         self._turn("written", "fenced")
         self._turn("unfenced", "fenced")
-        for buffer in self.buffers:  # What another partition stored before it came to a barrier.
-            buffer.uses -= {use for use in buffer.uses if use[0] == "unfenced"}
+        self._turn("read", "read and fenced")
+        for buffer in self.buffers:  # What another partition stored or read before it came to a barrier.
+            buffer.uses -= {use for use in buffer.uses if use[0] in ("unfenced", "released")}
 
     def barrier(self):
         self._turn("written", "unfenced")  # Other threads may now load it, but not yet the tensor cores or TMA.
-        for use in "read", "fenced", "waited for":
+        self._turn("read", "released")  # Other threads may now store there, but TMA could still overtake the load.
+        for use in "read and fenced", "fenced", "waited for":
             self._turn(use)
 
     def tma_load(self, descriptor, at, barrier, target, pred=True):
         if pred:
-            target.use("loading", {"read", *_STORED, *_ASYNCHRONOUS})
+            target.use("loading", {*_READ, *_STORED, *_ASYNCHRONOUS}, {"released"})
             window = _window(descriptor, at)
             gaps = [(0, whole - part) for whole, part in zip(target.shape, window.shape, strict=True)]
             target.data.copy_(F.pad(window, sum(reversed(gaps), ())))
@@ -190,7 +193,7 @@ class Program:
 
     def async_load(self, target, pointer, mask=None, cache_modifier=""):
         """Unlike the copy engine, it needs no fence after a store."""
-        target.use("loading", {"read", *_ASYNCHRONOUS}, {"written", "fenced"})
+        target.use("loading", {*_READ, *_ASYNCHRONOUS}, {"written", "fenced"})
         target.data.copy_(pointer.load(True if mask is None else mask))
         self.copies[-1].append(target)
 

@@ -45,6 +45,7 @@ def make_tables(plan: Plan, cu_seqlens: Tensor | None, tokens: int, handover: Te
         *numbers,
         TILES=tiles,
         SM_COUNT=plan.hardware.sm_count,
+        **dependent_launch(plan.hardware),
     )
     return tables
 

@@ -58,6 +58,7 @@ def fill_tables(
     segments,
     TILES: tl.constexpr,
     SM_COUNT: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):
     """Grid (blocks of slots, 2): fills the chunk table, or on the second axis the segment table.
 
@@ -69,6 +70,7 @@ def fill_tables(
     Stragglers, which has one block of slots, takes the rows of sequences whose share of all chunks is above that
     of their narrow TILES among the SMs.
     """
+    wait_for_previous_kernel(OVERLAP)
     in_segments, valid = tl.program_id(1) == 1, bounds_are_valid(CuSeqlens, sequences, n_tokens, _WIDE_BLOCK)
     size = tl.where(in_segments, span, 1)
     slot = tl.program_id(0) * SLOT_BLOCK + tl.arange(0, SLOT_BLOCK)

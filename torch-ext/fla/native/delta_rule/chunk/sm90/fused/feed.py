@@ -53,6 +53,7 @@ def feed(tensors, raw, values, segment, REVERSE: gl.constexpr, HEADS: gl.constex
     for step in tl.range(segment.chunks + 1, disable_licm=True):
         if step < segment.chunks:
             hand_back_raw("sync")
+            fence_and_sync()  # A barrier alone would let TMA overtake the other warps' last loads of q, k or v.
             _start_raw(Q, K, G, raw, segment, step + raw.barriers.shape[0], REVERSE, HEADS)
         if step >= 2:  # Into the stage whose results left at the last meeting.
             tma.store_wait(0)
