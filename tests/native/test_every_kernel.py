@@ -29,5 +29,5 @@ def test_a_scenario_agrees_with_the_torch_route_and_its_replays_repeat_its_bits(
     assert set(kernels.split()) <= set(ran)
     errors = [relative_error(*pair) for pair in zip(first, run("torch"), strict=True)]
     assert all(error < 1e-2 for error in errors), errors  # Each side has its own rounding to 16 bits.
-    for _ in range(3):
+    for _ in range(30):  # A race may need many runs to show.
         assert all(map(torch.equal, run(backend), first))

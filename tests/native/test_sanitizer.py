@@ -27,31 +27,54 @@ from support.kernel_sets import is_gluon, launches
 def findings(report):
     """How many there are, but for two kinds in code that Triton writes itself.
 
-    A kernel with a `warp_specialize` partition starts by reading which partition to run, and its arguments, after a
-    barrier of all threads. Racecheck reports those reads all the same. And outside Gluon, Triton moves values within a
-    warp through shared memory. ptxas drops the warp's barrier as needless, of which racecheck warns.
+    In a kernel with `warp_specialize`, one run of stores tells the other partitions which to run, and their arguments.
+    They read those after a barrier of all threads, the first of them at the kernel's very start. Racecheck reports the
+    reads all the same. And outside Gluon, Triton moves values within a warp through shared memory. ptxas drops the
+    warp's barrier as needless, of which racecheck warns.
     """
     count = int(re.search(r"SUMMARY: (\d+) (errors?|hazards?)", report)[1])
-    specialised = "fused_scan_sm90|fused_summarise_sm90|scan_sm90|attend_sm90_wide"
-    reads = re.findall(rf"Race reported between Read access at (?:{specialised})\+(0x[0-9a-f]+)", report)
+    races = [accesses(text) for text in re.findall(r"Error: Race reported between (.*(?:\n=+ +and .*)*)", report)]
+    specialised = "fused_scan_sm90", "fused_summarise_sm90", "scan_sm90", "attend_sm90_wide"
+    handovers = [
+        write
+        for reads, writes in races
+        if any(name in specialised and offset < 0x800 for name, offset in reads)
+        for write in writes
+    ]
+
+    def is_handover(name, offset):
+        return any(name == own and abs(offset - known) <= 0x80 for own, known in handovers)
+
+    count -= sum(bool(reads) and all(is_handover(*write) for write in writes) for reads, writes in races)
     warned = re.findall(r"Warning: Race reported between \w+ access at (\w+)", report)
-    return count - sum(int(offset, 16) < 0x800 for offset in reads) - sum(not is_gluon(name) for name in warned)
+    return count - sum(not is_gluon(name) for name in warned)
+
+
+def accesses(race):
+    """Its reads and its writes, each as a kernel's name and an offset in its code."""
+    found = re.findall(r"(Read|Write) access at (\w+)\+(0x[0-9a-f]+)", race)
+    return [[(name, int(offset, 16)) for kind, name, offset in found if kind == own] for own in ("Read", "Write")]
 
 
 @pytest.mark.parametrize(
-    ("severity", "access", "place", "count"),
+    ("kernel", "races", "count"),
     [
-        ("Error", "Read", "fused_scan_sm90+0xe0", 0),
-        ("Error", "Read", "fused_scan_sm90+0x8130", 1),
-        ("Error", "Write", "fused_scan_sm90+0xe0", 1),
-        ("Error", "Read", "scan+0xe0", 1),
-        ("Warning", "Write", "scan+0x13f0", 0),
-        ("Warning", "Write", "fused_scan_sm90+0x13f0", 1),
+        ("fused_scan_sm90", ["Error Read e0 Write 5040"], 0),
+        ("fused_scan_sm90", ["Error Read e0 Write 5040", "Error Write 5050 Read 3340"], 0),
+        ("fused_scan_sm90", ["Error Read e0 Write 5040", "Error Read 3340 Write 5050 Write 6000"], 1),
+        ("fused_scan_sm90", ["Error Read 8130 Write 5040"], 1),
+        ("fused_scan_sm90", ["Error Write e0 Write 5040"], 1),
+        ("scan", ["Error Read e0 Write 5040"], 1),
+        ("scan", ["Warning Write 13f0 Read 1400"], 0),
+        ("fused_scan_sm90", ["Warning Write 13f0 Read 1400"], 1),
     ],
 )
-def test_only_tritons_own_code_is_passed_over(severity, access, place, count):
-    report = f"{severity}: Race reported between {access} access at {place}\nRACECHECK SUMMARY: 1 hazard displayed"
-    assert findings(report) == count
+def test_only_tritons_own_code_is_passed_over(kernel, races, count):
+    report = ""
+    for severity, *words in map(str.split, races):
+        sides = [f"{kind} access at {kernel}+0x{offset}" for kind, offset in zip(words[::2], words[1::2], strict=True)]
+        report += f"=== {severity}: Race reported between " + "\n===     and ".join(sides) + "\n=== \n"
+    assert findings(f"{report}RACECHECK SUMMARY: {len(races)} hazards displayed") == count
     assert findings("ERROR SUMMARY: 1 error") == 1
 
 

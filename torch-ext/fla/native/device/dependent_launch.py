@@ -7,7 +7,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 @triton.jit
 def wait_for_previous_kernel(OVERLAP: tl.constexpr):
-    """Nothing may be read or written before this."""
+    """Before this, nothing may be written, nor read if the kernel before may have written it."""
     if OVERLAP:
         gdc_wait()
         gdc_launch_dependents()

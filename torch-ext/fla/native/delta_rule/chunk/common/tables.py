@@ -137,11 +137,11 @@ def clear_padding(
 
     Its programs take turns at the rows. Each output is contiguous, with `WIDTHS[i]` elements a token. States has a row
     for each sequence, and ByChunk for each chunk; either may have no rows."""
-    wait_for_previous_kernel(OVERLAP)
     valid = bounds_are_valid(CuSeqlens, sequences, n_tokens, _WIDE_BLOCK)
     program, programs = tl.program_id(0), tl.num_programs(0)
     start = tl.load(CuSeqlens, valid, 0).to(tl.int32)
     covered = tl.load(CuSeqlens + sequences, valid, 0).to(tl.int32) - start
+    wait_for_previous_kernel(OVERLAP)  # The bounds were ready before `fill_tables`.
     value = tl.where(valid, 0.0, float("nan"))
     for outside in range(program, n_tokens - covered, programs):
         for i in tl.static_range(len(WIDTHS)):

@@ -36,7 +36,7 @@ def _gdn_forward(s, s_low, ring, stage, REPLAY: gl.constexpr):
     BY_TOKEN: gl.constexpr = layout_of(gl.num_warps(), CHUNK)
     DTYPE: gl.constexpr = ring.k.dtype
     q_scale = feeding.by_token(ring, stage, records.Q_SCALE, BY_TOKEN)
-    tail, decay = feeding.by_token(ring, stage, records.TAIL_SCALE, BY_TOKEN), feeding.decay(ring, stage, False)
+    decay = feeding.decay(ring, stage, False)
     keep_order()
     x = product(s_low, _transposed(ring.k, stage), BY_TOKEN, True)
     v, k_scale = _transposed(ring.v, stage).load(BY_TOKEN), feeding.by_token(ring, stage, records.K_SCALE, BY_TOKEN)
@@ -45,6 +45,9 @@ def _gdn_forward(s, s_low, ring, stage, REPLAY: gl.constexpr):
     keep_order()
     x = warpgroup_mma_wait(0 if REPLAY else 1, (x,))
     x = as_left_operand(rounded(to_float32(v) * (1 / headroom(DTYPE, REPLAY)) - x * k_scale, DTYPE), BY_TOKEN)
+    keep_order()  # Any earlier, Triton 3.9 would spill the next load.
+    tail = feeding.by_token(ring, stage, records.TAIL_SCALE, BY_TOKEN)
+    keep_order()
     z = product(x, ring.remainders.index(stage), BY_TOKEN, True)
     z = warpgroup_mma(x, ring.inverses.index(stage), z, is_async=True)
     keep_order()
