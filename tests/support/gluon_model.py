@@ -169,18 +169,23 @@ class Program:
         self._turn("written", "fenced")
         self._turn("unfenced", "fenced")
         self._turn("read", "read and fenced")
-        for buffer in self.buffers:  # What another partition stored or read before it came to a barrier.
-            buffer.uses -= {use for use in buffer.uses if use[0] in ("unfenced", "released")}
+        self._turn("owed a fence")
+        for buffer in self.buffers:  # What another partition stored before it came to a barrier.
+            buffer.uses -= {use for use in buffer.uses if use[0] == "unfenced"}
 
     def barrier(self):
         self._turn("written", "unfenced")  # Other threads may now load it, but not yet the tensor cores or TMA.
-        self._turn("read", "released")  # Other threads may now store there, but TMA could still overtake the load.
-        for use in "read and fenced", "fenced", "waited for":
+        me = self.turns.current
+        for buffer in self.buffers:  # Another partition may now store there, but its TMA copy could overtake the load.
+            if ("read", me) in buffer.uses:
+                buffer.uses.update(("owed a fence", other) for other in range(len(self.warps)) if other != me)
+        for use in "read", "read and fenced", "fenced", "waited for":
             self._turn(use)
 
     def tma_load(self, descriptor, at, barrier, target, pred=True):
         if pred:
-            target.use("loading", {*_READ, *_STORED, *_ASYNCHRONOUS}, {"released"})
+            assert ("owed a fence", self.turns.current) not in target.uses, "loading races with another's read"
+            target.use("loading", {*_READ, *_STORED, *_ASYNCHRONOUS})
             window = _window(descriptor, at)
             gaps = [(0, whole - part) for whole, part in zip(target.shape, window.shape, strict=True)]
             target.data.copy_(F.pad(window, sum(reversed(gaps), ())))
