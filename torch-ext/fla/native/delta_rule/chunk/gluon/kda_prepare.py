@@ -152,7 +152,8 @@ def _within_tiles(q, k, gates, beta):
     pairs = no_pairs()
     for half in gl.static_range(len(k)):
         own_gates = gates[half].load(GATES).reshape([4, 16, _HALF])
-        pairs = add_pairs(pairs, as_tiles(to_float32(q[half])), as_tiles(to_float32(k[half])), own_gates)
+        # The signs cancel. Without them, ptxas would spill these numbers for the end, which widens q and k again.
+        pairs = add_pairs(pairs, as_tiles(to_float32(-q[half])), as_tiles(to_float32(-k[half])), own_gates)
         keep_order()
     kk, qk = as_triangles(pairs)
     row, column = in_a_tile()
