@@ -79,7 +79,7 @@ def test_a_random_call_on_the_gluon_route(seed):
     draw = random.Random(seed)
     kind, lengths = draw.choice(list(CHUNK)), [draw.choice([*EDGES, draw.randrange(400)]) for _ in range(5)]
     lengths[0] = max(lengths[0], 8)
-    # On Hopper, three sequences take narrow tiles with 16 value heads, and wide ones with 24.
+    # On Hopper, three sequences take the staged scan with 16 value heads, and the fused one with 24.
     heads, batch = (16, 16) if kind == "kda" else draw.choice([(4, 16), (12, 24), (12, 24)]), 1 if seed % 2 else 3
     x = make(
         kind, lengths if seed % 2 else lengths[0], batch=batch, heads=heads, seed=seed, **(FUSED if seed % 2 else {})

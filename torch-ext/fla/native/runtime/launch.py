@@ -88,14 +88,12 @@ def start(kernel: Any, device: torch.device, grid: Any, args: Sequence[Any], con
         return kernel[grid](*map(_for_triton, args), **constants)
 
 
-def compile_only(kernel: Any, device: torch.device, args: Sequence[Any], constants: dict[str, Any]) -> None:
-    """Compiles and loads the kernel. Unlike `start`, this lets other threads do so meanwhile."""
+def compile_only(kernel: Any, device: torch.device, args: Sequence[Any], constants: dict[str, Any]) -> Any:
+    """Returns what `start` does, but loads nothing on the device, and lets other threads compile meanwhile."""
     with _compiling:
         compat.settle_cache_key(kernel)
     with torch.cuda.device(device):
-        compiled = kernel.warmup(*map(_for_triton, args), grid=(1,), **constants)
-        if compiled is not None:
-            compiled[1, 1, 1]  # Triton builds a kernel's launcher when it is given a grid.
+        return kernel.warmup(*map(_for_triton, args), grid=(1,), **constants)
 
 
 def _is_ready(current_device: Callable[[], int], index: int) -> bool:

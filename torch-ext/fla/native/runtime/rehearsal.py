@@ -1,7 +1,8 @@
 """Compiling a call's kernels side by side.
 
 A call would otherwise wait for each kernel's compilation before it came to the next. So its host code first runs in a
-*rehearsal*, where a launch only hands its kernel to a thread. Triton spends most of its time outside Python.
+*rehearsal*, where a launch only hands its kernel to a thread. Triton spends most of its time outside Python. The
+threads load nothing on the device: with that, runs under `compute-sanitizer` have hung.
 """
 
 import warnings
@@ -25,7 +26,7 @@ def rehearse_once(key: Hashable, function: Callable[..., Any], *args: Any) -> No
     if key in _rehearsed:
         return
     _rehearsed.add(key)
-    compilations: dict[Hashable, Future[None]] = {}
+    compilations: dict[Hashable, Future[Any]] = {}
     # Triton's threads each save and restore the warning filters, which could leave them changed.
     with warnings.catch_warnings(), ThreadPoolExecutor(_MOST_THREADS) as pool:
 
