@@ -27,8 +27,14 @@ def test_each_kernel_is_compiled_once_beside_the_others_and_none_is_started(monk
     def compile_only(kernel, *_):
         together.wait()
         warnings.simplefilter("ignore", DeprecationWarning)
+        return kernel
+
+    def load(kernel, device):
+        assert threading.current_thread() is caller
         compiled.append(kernel)
 
+    caller = threading.current_thread()
+    monkeypatch.setattr(launch, "load", load)
     monkeypatch.setattr(launch, "compile_only", compile_only)
     monkeypatch.setattr(launch, "start", start := mock.Mock())
     filters = list(warnings.filters)

@@ -96,6 +96,13 @@ def compile_only(kernel: Any, device: torch.device, args: Sequence[Any], constan
         return kernel.warmup(*map(_for_triton, args), grid=(1,), **constants)
 
 
+def load(compiled: Any, device: torch.device) -> None:
+    """Triton loads a compiled kernel, and builds its launcher, when it is given a grid."""
+    if compiled is not None:
+        with torch.cuda.device(device):
+            compiled[1, 1, 1]
+
+
 def _is_ready(current_device: Callable[[], int], index: int) -> bool:
     """Whether this thread can start a kernel on that device without switching to it."""
     if current_device() != index:

@@ -1,13 +1,13 @@
 """Compiling a call's kernels side by side.
 
 A call would otherwise wait for each kernel's compilation before it came to the next. So its host code first runs in a
-*rehearsal*, where a launch only hands its kernel to a thread. Triton spends most of its time outside Python. The
-threads load nothing on the device: with that, runs under `compute-sanitizer` have hung.
+*rehearsal*, where a launch only hands its kernel to a thread. Triton spends most of its time outside Python. Only
+the caller's thread loads the kernels, as loading them side by side may hang under `compute-sanitizer`.
 """
 
 import warnings
 from collections.abc import Callable, Hashable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from typing import Any
 
 import torch
@@ -26,16 +26,18 @@ def rehearse_once(key: Hashable, function: Callable[..., Any], *args: Any) -> No
     if key in _rehearsed:
         return
     _rehearsed.add(key)
-    compilations: dict[Hashable, Future[Any]] = {}
+    seen: set[Hashable] = set()
+    devices: dict[Future[Any], torch.device] = {}
     # Triton's threads each save and restore the warning filters, which could leave them changed.
     with warnings.catch_warnings(), ThreadPoolExecutor(_MOST_THREADS) as pool:
 
         def hand_over(kernel: Any, device: torch.device, given: tuple[Any, ...], constants: dict[str, Any]) -> None:
             likeness = id(kernel), repr(constants), *(arg is None for arg in given)
-            if likeness not in compilations:
-                compilations[likeness] = pool.submit(launch.compile_only, kernel, device, given, constants)
+            if likeness not in seen:
+                seen.add(likeness)
+                devices[pool.submit(launch.compile_only, kernel, device, given, constants)] = device
 
         with launch.diverted(hand_over):
             function(*args)
-        for compilation in compilations.values():
-            compilation.result()
+        for compilation in as_completed(devices):
+            launch.load(compilation.result(), devices[compilation])
