@@ -26,7 +26,9 @@ HOPPER_SETS = ["gluon", "gluon staged", "gluon split", "gluon context parallel"]
 MMA_SYNC_SETS = ["mma.sync", "mma.sync split", *["mma.sync context parallel"] * GPU]
 GLUON_SETS = HOPPER_SETS + MMA_SYNC_SETS
 SETS = [(kind, name) for kind in ("gdn", "kda") for name in PORTABLE_SETS + MMA_SYNC_SETS]
-SETS += [(kind, name) for kind in ("gdn", "kda") for name in HOPPER_SETS]
+# The model is slow, so it leaves out two sets whose kernels are those of the variant's time split.
+_AS_IN_THE_SPLIT = [] if GPU else [("gdn", "gluon context parallel"), ("kda", "gluon staged")]
+SETS += [(kind, name) for kind in ("gdn", "kda") for name in HOPPER_SETS if (kind, name) not in _AS_IN_THE_SPLIT]
 RANKS = 4
 # With these, a call of four chunks and few heads is split along time, as finely as on a large GPU.
 FINELY_SPLIT = {"shortest_segment": 1, "sm_count": 132}

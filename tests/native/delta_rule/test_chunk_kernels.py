@@ -1,5 +1,6 @@
 """What the public functions' tests cannot reach in the chunked kernels, or cannot reach without a GPU."""
 
+import dataclasses
 import math
 import random
 from itertools import accumulate, pairwise
@@ -10,6 +11,7 @@ from fla_bundle.native.delta_rule.call import Inputs, Options, Variant
 from fla_bundle.native.delta_rule.chunk import pipeline, plan, split, tables
 from fla_bundle.native.runtime.routing import Call
 from support.bfloat16 import bfloat16_arithmetic  # noqa: F401
+from support.cards import this_card
 from support.delta_rule import (
     CHUNK,
     DEVICE,
@@ -112,7 +114,8 @@ def test_the_tables_cover_each_token_once(seed):
     T = bounds[-1] + rng.randrange(1, 100)
     cu_seqlens = torch.tensor(bounds, device=DEVICE)
     call_plan = plan_for(torch.empty(1, T, 1, 64, device="meta"), cu_seqlens)
-    made = tables.make_tables(call_plan, cu_seqlens, T)
+    card = dataclasses.replace(this_card(), sm_count=call_plan.hardware.sm_count)
+    made = tables.make_tables(call_plan._replace(hardware=card), cu_seqlens, T)
 
     chunks, segments = [], []
     for n, (start, end) in enumerate(pairwise(bounds)):
