@@ -29,6 +29,14 @@ def summary_entries(Matrices, index, o_row, o_key, HEIGHT: tl.constexpr, HEADS: 
     return Matrices + tl.cast(index, tl.int64) * (HEIGHT * HEADS.padded_key_size) + o_entry
 
 
+class State(NamedTuple):
+    """One of the states in a tensor."""
+
+    states: Any
+    place: Any
+    is_used: Any
+
+
 class Scanned(NamedTuple):
     """What the two scans of a backward pass leave for its gradients."""
 

@@ -7,10 +7,11 @@ from .....device.dependent_launch import wait_for_previous_kernel
 from .....device.hopper import fence_and_sync
 from ...common.places import CHUNK, Segment, find_segment
 from ...common.pool import is_long, legs_of, starting_row
+from ...common.states import State
 from ..copies import HEAD
 from .feed import feed
 from .prepare import prepare
-from .scan import State, scan_segment
+from .scan import scan_segment
 from .shared import new_prepared, new_raw, new_values
 from .summary import summarise_segment
 

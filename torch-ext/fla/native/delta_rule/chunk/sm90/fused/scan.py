@@ -1,7 +1,5 @@
 """The fused kernel's scanning partition. Each of its warps holds 16 rows of the state."""
 
-from typing import Any, NamedTuple
-
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -10,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 from .....device.operands import joined, keep_order, left_and_right, rounded, side_by_side, to_float32
 from ...common.places import CHUNK, chunk_at
 from ...common.pool import leg_chunks, leg_row
-from ...common.states import state_entries
+from ...common.states import State, state_entries
 from ...common.steps import headroom
 from ..copies import HEAD, matrix
 from .layouts import HALF, TILE, entries, from_memory, of_product, to_memory
@@ -26,14 +24,6 @@ from .tile import (
     start_writing,
     times,
 )
-
-
-class State(NamedTuple):
-    """One of the states in a tensor."""
-
-    states: Any
-    place: Any
-    is_used: Any
 
 
 @gluon.jit

@@ -1,7 +1,5 @@
 """Hopper's twin of the portable `scan`, with its arguments."""
 
-from typing import Any, NamedTuple
-
 import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -9,21 +7,13 @@ from triton.experimental.gluon import language as gl
 from .....device.dependent_launch import wait_for_previous_kernel
 from ...common.places import CHUNK, Segment, find_segment
 from ...common.pool import is_long, leg_chunks, leg_row, legs_of, starting_row
-from ...common.states import state_entries
+from ...common.states import State, state_entries
 from ..copies import HEAD
 from . import feeding
 from .feeding import layout_of
 from .walk import walk_backward, walk_forward
 
 _FEEDING_REGISTERS = gl.constexpr(40)  # for each thread; the walk's get the rest of `maxnreg`'s
-
-
-class _State(NamedTuple):
-    """One of the states in a tensor."""
-
-    states: Any
-    place: Any
-    is_used: Any
 
 
 @gluon.jit
@@ -78,7 +68,7 @@ def _scan(
             first, last = leg_chunks(legs, leg, segment.chunks)
             s = walk_forward(s, ring, first, last, False, HEADS)
             target, writes = leg_row(end.states, legs, leg)
-            _store_state(_State(target, segment.hv, writes), segment.row, s, V_FIRST, HEADS)
+            _store_state(State(target, segment.hv, writes), segment.row, s, V_FIRST, HEADS)
 
 
 @gluon.jit(do_not_specialize=["n_tokens", "span", "has_start", "has_end"])
@@ -127,21 +117,21 @@ def scan_sm90(
     )
     own = sequence * HEADS.HV + hv
     start, resumed = (
-        _State(Start, own, has_start != 0),
-        _State(SegmentStarts, index, (place > 0) | (at.left > span * CHUNK)),
+        State(Start, own, has_start != 0),
+        State(SegmentStarts, index, (place > 0) | (at.left > span * CHUNK)),
     )
     if pool is not None:
         if not is_long(pool.handover, sequence, True):
             return
         source, has_row = starting_row(Start, pool, sequence)
-        start = _State(source, hv, has_row)
+        start = State(source, hv, has_row)
     legs = () if pool is None else legs_of(pool, sequence, at, place, span)
     ring = feeding.new_ring(Q, K, V, Tiles, O, States, Errors, STAGES)
     ends = (place == 0 if REVERSE else at.left <= span * CHUNK) & (has_end != 0)
     REPLAY: gl.constexpr = Errors is not None
     gl.warp_specialize(
         [
-            (_scan, (ring, segment, resumed, start, _State(End, own, ends), legs, REVERSE, REPLAY, V_FIRST, HEADS)),
+            (_scan, (ring, segment, resumed, start, State(End, own, ends), legs, REVERSE, REPLAY, V_FIRST, HEADS)),
             (feeding.feed, (ring, segment, Q, K, V, work, O, States, Errors, REVERSE, HEADS)),
         ],
         [4],
