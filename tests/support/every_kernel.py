@@ -121,6 +121,7 @@ SCENARIOS = {
     "hopper bare": _training("sm90", _HOPPER_GDN, "gdn", 450, batch=3, heads=(12, 24), **BARE),
     "hopper straggler": _training("sm90", _HOPPER_GDN, "gdn", RAGGED, heads=(12, 24), **FUSED),
     "hopper split": _training("sm90", f"{_HOPPER_SPLIT} {_HOPPER_GDN}", "gdn", LONG, **FUSED),
+    "hopper leads": _training("sm90", f"{_HOPPER_SPLIT} {_HOPPER_GDN}", "gdn", 1100, batch=1, heads=(16, 32)),
     "hopper narrow": _training("sm90", _HOPPER_GDN, "gdn", 300, batch=2, heads=(14, 28), sizes=(96, 72)),
     "hopper staged": _training(
         "sm90", f"{_WARP} scan_sm90 gdn_gradients_sm90", "gdn", [300, 70], heads=(12, 24), **FUSED

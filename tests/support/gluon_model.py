@@ -331,7 +331,7 @@ def _names(program, index, count):
         "tma_store": program.tma_store,
         "cp_async": program.async_load,
         "async_copy": program,
-        "wait_for_previous_kernel": _nothing,
+        **dict.fromkeys(["wait_for_previous_kernel", "wait_unless_joining", "outlast_previous_kernel"], _nothing),
         "tma": program,
         "mbarrier": types.SimpleNamespace(**vars(Barrier), init=_nothing, MBarrierLayout=_nothing),
         "fence_async_shared": program.fence,

@@ -114,7 +114,9 @@ def across_ranks(op):
 
 def choices_of(name):
     """For `plan.override`."""
-    return FINELY_SPLIT if "split" in name else {"gluon": FUSED_PLAN, "gluon staged": STAGED_PLAN}.get(name, {})
+    if "split" in name:
+        return FINELY_SPLIT | {"leads": True}
+    return {"gluon": FUSED_PLAN, "gluon staged": STAGED_PLAN}.get(name, {})
 
 
 def kernels_of(kind, name):

@@ -82,10 +82,11 @@ def test_hoppers_scan_fills_the_gpu(kda, batch, heads, options, scans, monkeypat
 
 
 @pytest.mark.parametrize("options", [{}, {"cu_seqlens": meta(2, dtype=torch.int32)}], ids=["fixed", "packed"])
-@pytest.mark.parametrize(("heads", "programs"), [(8, 128), (32, 128), (44, 132)])
-def test_one_sequence_of_gdn_is_split_to_fill_the_gpu(heads, programs, options, monkeypatch):
+@pytest.mark.parametrize(("heads", "segments", "launches"), [(8, 16, 2), (16, 8, 1), (32, 5, 2), (44, 4, 2)])
+def test_one_sequence_of_gdn_is_split_to_fill_the_gpu(heads, segments, launches, options, monkeypatch):
+    """Where there are two launches, the first segment has one to itself."""
     x = meta_call(length=8192, heads=(heads, heads), **options)
-    assert scans_of(monkeypatch, **x) == [(programs, 128)]
+    assert scans_of(monkeypatch, **x) == [(heads * segments, 128)] * launches
 
 
 @pytest.mark.parametrize(
@@ -211,6 +212,20 @@ def test_hoppers_scan_takes_any_number_of_values(kind, op, values, choices):
     with plan.override(**{"may_split": is_split} | choices), launches() as ran:
         cases.check(op, make(kind, 200 if is_split else 70, heads=(1, 1), sizes=(96, values)), gradients=True)
     assert "fused_scan_sm90" in ran and ("fused_summarise_sm90" in ran) == is_split
+
+
+@on_sets(("gdn", "sm90"))
+@pytest.mark.parametrize(
+    ("lengths", "options"),
+    [(200, {"batch": 2, "initial_state": None}), ([100, 0, 30, 200], {"state_v_first": True}), (260, {"dtype": torch.float16})],
+    ids=["batch", "packed", "float16"],
+)
+def test_leads_are_scanned_while_the_other_segments_are_summarised(kind, op, lengths, options):
+    x = make(kind, lengths, heads=(1, 1), **options)
+    with plan.override(**FINELY_SPLIT, may_split=True, leads=True), launches() as ran:
+        found = cases.check(op, x, gradients=True)
+        assert ran[ran.index("fused_summarise_sm90") - 1] == "fused_scan_sm90"
+        assert torch.equal(op(**x)[0], found["o"]), "inference must have the bits of training"
 
 
 @on_hopper

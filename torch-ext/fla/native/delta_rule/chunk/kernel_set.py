@@ -9,6 +9,7 @@ from torch import Tensor
 from ...runtime.launch import launch
 from ..call import Inputs
 from .arguments import is_addressable, strided
+from .common.places import EVERY_SEGMENT
 from .common.pool import Pool
 from .common.states import Scanned
 from .plan import Plan
@@ -54,6 +55,7 @@ class Scan(NamedTuple):
     errors: Tensor | None = None  # Z^T, from the backward's replay.
     reverse: bool = False
     joins: bool = False  # The last launch was a scan whose results this one does not need, so the two may run at once.
+    takes: int = EVERY_SEGMENT.value  # A lead that is taken alone leaves its last state among the `segment_starts`.
 
     @property
     def is_backward(self) -> bool:
@@ -67,6 +69,7 @@ class Summary(NamedTuple):
     maps: Tensor | None
     d_o: Tensor | None
     ends_from: int  # The segment at which a walk would end is left out, unless its place is this or later.
+    follows_leads: bool = False  # The last launch scans the leads, which so need no summary.
 
 
 class Gradients(NamedTuple):

@@ -61,7 +61,7 @@ def _rehearsed(function: Callable[..., Returned]) -> Callable[..., Returned]:
     def run(call: DeltaCall, *more: Any) -> Returned:
         if call.inputs.q.device.type == "cuda" and trace_of(call.inputs) is None:
             plan = make_plan(call)
-            kind = plan.heads, plan.activations, plan.dtype, plan.may_split, plan.fuses, plan.is_packed
+            kind = plan.heads, plan.activations, plan.dtype, plan.may_split, plan.fuses, plan.leads, plan.is_packed
             rehearse_once((function, call.route, call.inputs.q.device, kind), function, call, *more)
         return function(call, *more)
 
@@ -106,16 +106,15 @@ def _forward(call: DeltaCall, may_save: bool) -> tuple[Result, tuple[Tensor | No
     kernels, x = kernels_for(call, plan), float16.with_unit_keys(dense_where_needed(call.inputs), plan)
     saves = may_save and (plan.may_split or not plan.fuses)  # A fused scan leaves nothing but the time split's states.
     job = prepared(kernels, call, x, plan._replace(backward=saves))
-    starts, maps = split.forward_starts(kernels, job)
     o, batch, states = x.v.new_empty(x.v.shape), x.v.shape[0], None
     final = job.new_states(plan.sequences) if options.output_final_state else None
     if options.return_intermediate_states:  # Packing leaves slots unused.
         states = job.new_states(batch, plan.chunks // batch, dtype=plan.dtype, zeros=job.plan.is_packed)
-    kernels.scan(job, Scan(x.v, x.initial_state, starts, end=final, out=o, states=states))
+    scan, maps = split.ready_for(kernels, job, Scan(x.v, x.initial_state, None, end=final, out=o, states=states))
+    kernels.scan(job, scan)
     clear_padding(plan, x.cu_seqlens, (o,), final, states)
-    return Result(o, final, states), Saved(
-        job.tables.chunks, job.tables.segments, *job.work, starts, maps
-    ) if saves else ()
+    saved = Saved(job.tables.chunks, job.tables.segments, *job.work, scan.segment_starts, maps)
+    return Result(o, final, states), saved if saves else ()
 
 
 @_rehearsed
@@ -143,7 +142,7 @@ def in_place(call: DeltaCall, handover: Tensor, o: Tensor) -> None:
     kernels, x = kernels_for(call, plan), dense_where_needed(call.inputs._replace(initial_state=None))
     x = float16.with_unit_keys(x, plan)._replace(initial_state=pool)
     job = prepared(kernels, call, x, plan, Pool(handover, pool.stride(0)))
-    kernels.scan(job, Scan(x.v, pool, split.forward_starts(kernels, job)[0], end=pool, out=o))
+    kernels.scan(job, split.ready_for(kernels, job, Scan(x.v, pool, None, end=pool, out=o))[0])
 
 
 def new_blocks(job: Job, columns: int) -> Tensor:
@@ -181,7 +180,6 @@ def _backward(
         work = Workspace(saved.mixers, saved.inverses, saved.scales, saved.tiles)
         job = new_job(call, x, plan, Tables(saved.chunk_table, saved.segment_table), work)
         starts, maps = saved.starts, saved.maps
-    d_starts = split.reverse_starts(kernels, job, maps, d_o, d_final)
     found, d_v, d_initial = new_gradients(job)
     sizes = rounds.round_sizes(plan)
     jobs, by_sequence = rounds.jobs_of(job, sizes), rounds.divided((d_o, d_final, d_v, d_initial, *found[:4]), sizes)
@@ -191,8 +189,9 @@ def _backward(
     for own, (own_d_o, own_d_final, own_d_v, own_d_initial, *others), sums in zip(
         jobs, by_sequence, by_chunk, strict=True
     ):
+        reverse = Scan(own_d_o, own_d_final, None, end=own_d_initial, out=own_d_v, states=d_states, reverse=True)
+        reverse = split.ready_for(kernels, own, reverse, maps)[0]
         kernels.scan(own, replay._replace(values=own.x.v, start=own.x.initial_state))
-        reverse = Scan(own_d_o, own_d_final, d_starts, end=own_d_initial, out=own_d_v, states=d_states, reverse=True)
         kernels.scan(own, reverse._replace(joins=copies_nothing))
         scanned = Scanned(own_d_o, own_d_v, replay.errors, replay.states, d_states)
         kernels.gradients(own, scanned, Gradients(*others, *sums))

@@ -52,6 +52,7 @@ class Plan(NamedTuple):
     summaries: int  # How many of those, at the front, can belong to a sequence that is split.
     may_split: bool  # Some length would be split, with the rest of the call as it is.
     fuses: bool  # The scans prepare as they go, as Hopper's can.
+    leads: bool  # A split sequence's first segment is scanned while the others are summarised: see `split.py`.
     fills_gpu: bool  # There are enough segments to give each SM a wide tile.
     unit_keys: bool  # q and k have length 1, or the kernels give it to them.
     is_packed: bool
@@ -81,6 +82,7 @@ class Override(NamedTuple):
     fills_gpu: bool | None = None
     may_split: bool = True
     fuses: bool | None = None  # Where the kernel set can.
+    leads: bool | None = None  # Likewise.
     shortest_segment: int | None = None  # In chunks.
     sm_count: int | None = None
 
@@ -128,7 +130,8 @@ def make_plan(call: DeltaCall, backward: bool = False, in_place: bool = False, c
     sequences = B if x.cu_seqlens is None else x.cu_seqlens.shape[0] - 1
     # A server's batch of many short sequences is mostly decode steps, which do not come here.
     walks = 1 if in_place and x.cu_seqlens is not None and _SHORTEST_PROMPT * sequences > T else sequences
-    most_segments = card.sm_count // (B * HV * cdiv(V, 128))
+    wide_tiles = B * HV * cdiv(V, 128)
+    most_segments = card.sm_count // wide_tiles
     # Summarising a segment costs as much as scanning it, and more beside a scan that is prepared beforehand. Where
     # there may be several sequences, a coarse split would also cut those that are only a little longer than a segment.
     splits_fused = may_fuse and (crosses or not per_channel)  # KDA's preparation is too slow to be done twice.
@@ -139,11 +142,17 @@ def make_plan(call: DeltaCall, backward: bool = False, in_place: bool = False, c
     fuses = splits_fused if may_split or crosses else may_fuse and 4 * narrow_tiles > 3 * card.sm_count
     if may_fuse and _override.fuses is not None:
         fuses = _override.fuses
+    # A lead makes room for one more segment. That must gain much, or leave the backward's scans their two waves.
+    leads = may_split and fuses and not crosses
+    if leads and _override.leads is not None:
+        leads = _override.leads
+    elif leads:
+        leads = most_segments <= 6 or (2 * most_segments + 1) * wide_tiles <= 2 * card.sm_count
     span = chunks = cdiv(T, CHUNK)
     slots, segments, summaries = B * chunks, B, 0
     shortest = _override.shortest_segment or (4 if fuses else 8)  # Below that, the launches cost more than they save.
     if may_split and chunks >= 4 * shortest:
-        span = max(cdiv(chunks, most_segments), shortest)
+        span = max(cdiv(chunks, most_segments + leads), shortest)
         summaries = segments = B * cdiv(chunks, span)
     if x.cu_seqlens is not None:  # Each sequence after the first may start one more chunk, and one more segment.
         if summaries:  # Only a sequence longer than a segment is split, however many short or empty ones there are.
@@ -154,5 +163,5 @@ def make_plan(call: DeltaCall, backward: bool = False, in_place: bool = False, c
         scans = 2 if fuses and backward else 1  # Those run at once.
         fills_gpu = may_split or scans * narrow_tiles > card.sm_count
     counts = sequences, slots, span, segments, summaries
-    facts = may_split, fuses, fills_gpu, options.l2norm, x.cu_seqlens is not None, backward
+    facts = may_split, fuses, leads, fills_gpu, options.l2norm, x.cu_seqlens is not None, backward
     return Plan(heads, activations, card, x.q.dtype, *counts, *facts)

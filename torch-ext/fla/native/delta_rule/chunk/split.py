@@ -1,5 +1,8 @@
 """The exact time split, for calls with too few heads to fill the GPU, and the same algebra for whole sequences.
 
+The segment at which a walk begins has its starting state from the outset. Where the plan `leads`, it is scanned while
+the others are summarised, so that a GPU with room for n segments at once takes n + 1 in its two phases.
+
 A call that is too short to be split launches these kernels on an empty grid, so that a longer one has nothing left to
 compile. A replay leaves those launches out.
 """
@@ -11,7 +14,8 @@ from ...runtime.hardware import Hardware
 from ...runtime.launch import dependent_launch, launch
 from .arguments import blocks_for
 from .common.chain import CHAIN_ROWS, chain
-from .kernel_set import Job, KernelSet, Summary
+from .common.places import NO_LEADS, ONLY_LEADS
+from .kernel_set import Job, KernelSet, Scan, Summary
 
 
 def map_dtype(card: Hardware) -> torch.dtype:
@@ -28,14 +32,16 @@ def new_maps(job: Job, count: int) -> Tensor:
     return job.x.q.new_empty((rows, heads.padded_key_size), dtype=dtype)
 
 
-def summarise(kernels: KernelSet, job: Job, d_o: Tensor | None, is_whole: bool = False) -> Summary:
+def summarise(
+    kernels: KernelSet, job: Job, d_o: Tensor | None, is_whole: bool = False, follows_leads: bool = False
+) -> Summary:
     """Unless `is_whole`, the segments that no scan needs are left out."""
     plan, heads = job.plan, job.plan.heads
     count = plan.segments if is_whole else plan.summaries
     offsets = job.work.scales.new_empty((count, heads.HV, heads.padded_value_size, heads.padded_key_size))
-    # The backward chains in both directions, so it needs the last segment's map as well.
-    ends_from = 0 if is_whole else 1 if plan.backward else plan.segments
-    summary = Summary(offsets, new_maps(job, count) if d_o is None else None, d_o, ends_from)
+    # The backward chains in both directions, so without leads it needs the last segment's map as well.
+    ends_from = 0 if is_whole else 1 if plan.backward and not plan.leads else plan.segments
+    summary = Summary(offsets, new_maps(job, count) if d_o is None else None, d_o, ends_from, follows_leads)
     kernels.summarise(job, summary)
     return summary
 
@@ -64,6 +70,7 @@ def _chain(
         STAGES=chain_stages(plan.hardware),
         V_FIRST=job.v_first,
         REVERSE=summary.d_o is not None,
+        FOLLOWS_LEADS=summary.follows_leads,
         num_warps=8 if heads.padded_key_size > 64 else 4,
         num_stages=1,
         **dependent_launch(plan.hardware),
@@ -81,17 +88,27 @@ def starts_of(job: Job, summary: Summary, maps: Tensor | None, d_final: Tensor |
 
 
 def forward_starts(kernels: KernelSet, job: Job) -> tuple[Tensor | None, Tensor | None]:
-    """Those states, and the segments' maps."""
+    """Those states and the segments' maps, for a backward whose forward has not saved them."""
     if not job.plan.may_split:
         return None, None
     summary = summarise(kernels, job, None)
     return starts_of(job, summary, summary.maps), summary.maps if job.plan.split else None
 
 
-def reverse_starts(
-    kernels: KernelSet, job: Job, maps: Tensor | None, d_o: Tensor, d_final: Tensor | None
-) -> Tensor | None:
-    return starts_of(job, summarise(kernels, job, d_o), maps, d_final) if job.plan.may_split else None
+def ready_for(kernels: KernelSet, job: Job, scan: Scan, maps: Tensor | None = None) -> tuple[Scan, Tensor | None]:
+    """Does all that must come before `scan`, and returns what is left of it, with the segments' maps. A reverse scan is
+    given those of the forward."""
+    plan = job.plan
+    if not plan.may_split:
+        return scan, None
+    starts = job.new_states(plan.summaries)
+    if plan.leads:
+        kernels.scan(job, scan._replace(segment_starts=starts, takes=ONLY_LEADS.value))
+        scan = scan._replace(takes=NO_LEADS.value)
+    summary = summarise(kernels, job, scan.values if scan.reverse else None, follows_leads=plan.leads)
+    maps = maps if scan.reverse else summary.maps
+    _chain(job, summary, maps, scan.start, starts, None)
+    return (scan._replace(segment_starts=starts), maps) if plan.split else (scan, None)
 
 
 def _totals(job: Job, summary: Summary, maps: Tensor | None) -> Tensor:

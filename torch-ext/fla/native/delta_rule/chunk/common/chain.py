@@ -40,6 +40,7 @@ def chain(
     STAGES: tl.constexpr,
     V_FIRST: tl.constexpr,
     REVERSE: tl.constexpr,
+    FOLLOWS_LEADS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
     """Grid: one program for each split sequence, value head and CHAIN_ROWS rows of the state.
@@ -47,7 +48,7 @@ def chain(
     A packed batch has programs for each slot that may hold a summary, and those of a sequence's first segment do its
     work. Offsets is [summaries, HV, padded V, padded K], and Maps has a map for each of those. Start has a state for
     each sequence, or is a `pool`. It writes either Starts, the state at which each segment starts; or Totals, each
-    whole sequence's summary.
+    whole sequence's summary. If it FOLLOWS_LEADS, the second segment's start is there already.
     """
     wait_for_previous_kernel(OVERLAP)
     HEIGHT: tl.constexpr = HEADS.padded_value_size if REVERSE else HEADS.padded_value_size + HEADS.padded_key_size
@@ -70,6 +71,9 @@ def chain(
         s = tl.load(p_state, m_state & (has_start != 0), 0.0).to(tl.float32)
         tl.store(state_tile(Starts, index, row, CHAIN_ROWS, V_FIRST, HEADS)[0], s, m_state)
         count -= 1
+        if FOLLOWS_LEADS:
+            index, count = index + STEP, count - 1
+            s = tl.load(state_tile(Starts, index, row, CHAIN_ROWS, V_FIRST, HEADS)[0], m_state, 0.0)
     else:
         o_row = row + tl.arange(0, CHAIN_ROWS)[:, None]
         s = (o_row == HEADS.padded_value_size + tl.arange(0, BK)[None, :]).to(tl.float32)  # rows of [0; I]

@@ -11,6 +11,8 @@ import triton.language as tl
 
 CHUNK = tl.constexpr(64)  # tokens
 TABLE_FIELDS = tl.constexpr(8)
+# The segments that a launch takes. A *lead* is the one at which the walk through a split sequence begins.
+EVERY_SEGMENT, ONLY_LEADS, NO_LEADS = map(tl.constexpr, range(3))
 
 
 class Place(NamedTuple):
@@ -95,3 +97,9 @@ def find_segment(Segments, slot, n_tokens, span):
         sequence = tl.load(Segments + slot * TABLE_FIELDS)
         first_chunk, place = tl.load(Segments + slot * TABLE_FIELDS + 3), tl.load(Segments + slot * TABLE_FIELDS + 4)
     return sequence, at, first_chunk, place
+
+
+@triton.jit
+def is_lead(at, place, span, REVERSE: tl.constexpr):
+    is_last = at.left <= span * CHUNK
+    return (place > 0) & is_last if REVERSE else (place == 0) & ~is_last

@@ -7,6 +7,7 @@ from ..plan import Plan
 _NARROWEST, _NARROW, _WIDE = Tiling(32, 2, 2), Tiling(64, 2, 4), Tiling(128, 2, 8)
 # Four warps already keep an SM's four tensor cores busy, so eight only share the loads and hide each other's waits.
 _WIDE_STEP, _NARROW_STEP = 7, 4  # In proportion to their times.
+_PACKED_WAVES = 3
 
 
 def scan_tiling(plan: Plan) -> Tiling:
@@ -19,6 +20,9 @@ def scan_tiling(plan: Plan) -> Tiling:
     programs = plan.sequences * (heads.HV * heads.padded_value_size // _WIDE.rows)
     if heads.per_channel and 4 * programs <= sm_count:  # GDN's many copies would keep two warps too busy.
         return _NARROWEST
+    # Packed lengths are seldom equal. Unless there are many, the longest sets the time, by its steps alone.
+    if plan.is_packed and programs < _PACKED_WAVES * sm_count:
+        return _NARROW
     is_quicker = _WIDE_STEP * cdiv(programs, sm_count) < _NARROW_STEP * cdiv(2 * programs, sm_count)
     return _WIDE if is_quicker else _NARROW
 

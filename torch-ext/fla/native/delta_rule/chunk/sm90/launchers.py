@@ -10,6 +10,7 @@ from triton.experimental.gluon import language as gl
 from ....runtime.arithmetic import cdiv
 from ....runtime.launch import Descriptor, launch
 from ..arguments import is_addressable, row_blocks, strided, token_tiles
+from ..common.places import ONLY_LEADS
 from ..common.states import Scanned
 from ..gluon.launchers import launch_gradients, prepare_kda
 from ..kernel_set import Gradients, Job, KernelSet, Scan, Summary, Tiling, is_read_in_place, launch_scan
@@ -63,6 +64,7 @@ def _settings(plan: Plan, rows: int, finds_map: bool = False) -> dict[str, Any]:
 
 def _fused_summary(job: Job, summary: Summary) -> None:
     heads, finds_map = job.plan.heads, summary.d_o is None
+    joins = summary.follows_leads and is_read_in_place(job.x) and (summary.d_o is None or is_addressable(summary.d_o))
     launch(
         fused_summarise_sm90,
         summary.offsets.device,
@@ -74,6 +76,8 @@ def _fused_summary(job: Job, summary: Summary) -> None:
         job.tokens,
         job.plan.span,
         summary.ends_from,
+        int(summary.follows_leads),
+        int(joins),
         job.scale,
         **_settings(job.plan, HEAD.value, finds_map),
     )
@@ -106,11 +110,12 @@ def _launch_fused_scan(job: Job, scan: Scan, rows: int, segments: Tensor | None,
         plan.span,
         int(scan.start is not None),
         int(scan.end is not None),
+        scan.takes,
+        int(scan.joins),
         job.scale,
         BV=rows,
         V_FIRST=job.v_first,
         REVERSE=scan.reverse,
-        JOINS=scan.joins,
         **_settings(plan, rows),
     )
 
@@ -122,7 +127,8 @@ def _fused_scan(job: Job, scan: Scan) -> None:
         _launch_fused_scan(job, scan, HALF.value, tables.stragglers, plan.most_stragglers)
         scan = scan._replace(joins=is_read_in_place(job.x))
     is_wide = plan.fills_gpu and plan.heads.padded_value_size > HALF.value
-    _launch_fused_scan(job, scan, HEAD.value if is_wide else HALF.value, tables.segments, plan.segments)
+    slots = plan.summaries if scan.takes == ONLY_LEADS.value else plan.segments
+    _launch_fused_scan(job, scan, HEAD.value if is_wide else HALF.value, tables.segments, slots)
 
 
 def _staged_scan(job: Job, scan: Scan) -> None:

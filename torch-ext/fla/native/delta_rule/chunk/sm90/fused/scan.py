@@ -152,9 +152,7 @@ def walk(
 @gluon.jit
 def scan_segment(
     States,
-    resumed,
-    start,
-    end,
+    states,
     legs,
     prepared,
     values,
@@ -163,7 +161,9 @@ def scan_segment(
     V_FIRST: gl.constexpr,
     HEADS: gl.constexpr,
 ):
-    """A segment of a split sequence starts from `resumed`. In a pool there are `legs`. Only a backward has States."""
+    """A lead passes its state `onward`, and the other segments of a split sequence start from `resumed`. In a pool
+    there are `legs`. Only a backward has States."""
+    resumed, start, onward, end = states
     ROWS: gl.constexpr = values.v.shape[-1]
     zeros = gl.zeros([ROWS, HALF], gl.float32, of_product(ROWS, HALF))
     s = zeros, zeros
@@ -174,6 +174,8 @@ def scan_segment(
     if len(legs) == 0:
         s = walk(s, 0, segment.chunks, States, prepared, values, segment, REVERSE, True, HEADS)
         meet(values)
+        if onward.is_used:
+            end = onward
         if end.is_used:
             _store_state(end, segment.row, s, V_FIRST, HEADS)
     else:
@@ -184,3 +186,5 @@ def scan_segment(
             if writes:
                 _store_state(State(target, segment.hv, writes), segment.row, s, V_FIRST, HEADS)
         meet(values)
+        if onward.is_used:
+            _store_state(onward, segment.row, s, V_FIRST, HEADS)
