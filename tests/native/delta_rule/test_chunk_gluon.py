@@ -217,7 +217,11 @@ def test_hoppers_scan_takes_any_number_of_values(kind, op, values, choices):
 @on_sets(("gdn", "sm90"))
 @pytest.mark.parametrize(
     ("lengths", "options"),
-    [(200, {"batch": 2, "initial_state": None}), ([100, 0, 30, 200], {"state_v_first": True}), (260, {"dtype": torch.float16})],
+    [
+        (200, {"batch": 2, "initial_state": None}),
+        ([100, 0, 30, 200], {"state_v_first": True}),
+        (260, {"dtype": torch.float16}),
+    ],
     ids=["batch", "packed", "float16"],
 )
 def test_leads_are_scanned_while_the_other_segments_are_summarised(kind, op, lengths, options):

@@ -9,14 +9,23 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 
 from ....device.hopper import fence_and_sync, product
-from ....device.operands import mask_columns, rounded, to_16_bits, to_float32, to_shared, tokens_before, tokens_from
+from ....device.operands import (
+    VECTOR,
+    mask_columns,
+    rounded,
+    to_16_bits,
+    to_float32,
+    to_shared,
+    tokens_before,
+    tokens_from,
+)
 from ..common import levels, records
 from ..common.places import CHUNK
 from ..common.raw_gradients import store_beta_gradient, through_gate
 from ..common.states import Scanned
 from ..common.steps import RawGate, activate_gate, gate_parameters, halves
 from ..common.tokens import first_row, load_scalars
-from ..gluon.gradient_steps import place_of, row_sums
+from ..gluon.gradient_steps import load_vectors, place_of, row_sums, vector
 from .copies import HEAD, allocate, load_chunk, matrix, new_barrier
 from .persistent import (
     CHANNELS,
@@ -38,11 +47,12 @@ from .persistent import (
 
 _LEFT = gl.constexpr(gl.DotOperandLayout(0, WIDE.value, 2))
 _ROWS = gl.constexpr(gl.SliceLayout(1, _LEFT.value))
+_SPREAD = gl.constexpr(gl.BlockedLayout([1], [32], [8], [0]))
 
 
 @gluon.jit
-def _load_vector(Scales, record, WHICH: gl.constexpr, LAYOUT: gl.constexpr, HEADS: gl.constexpr):
-    return gl.load(records.vector(Scales, record, WHICH, HEADS, gl.arange(0, CHUNK, LAYOUT)))
+def _norms(vectors):
+    return vector(vectors, records.Q_NORM, TOKENS), vector(vectors, records.K_NORM, TOKENS)
 
 
 @gluon.jit
@@ -136,6 +146,8 @@ def kda_gradients_sm90(
     scanned = Scanned(DO, DV, Errors, States, DStates)
     values, states = (allocate(DO), allocate(DV), allocate(Errors)), (allocate(States), allocate(DStates))
     keys = allocate(Q), allocate(K), allocate(G)
+    vectors = gl.allocate_shared_memory(gl.float32, [256], VECTOR)
+    decays = gl.allocate_shared_memory(gl.float32, [HEAD], VECTOR)
     barriers = Barriers(new_barrier(), new_barrier(), new_barrier())
     fence_and_sync()
 
@@ -149,19 +161,19 @@ def kda_gradients_sm90(
         load_chunk(G, at, hv, barriers.inputs, keys[2])
         after = place_of(Chunks, following, items, n_tokens, HEADS)
         o_token, o_key, row = gl.arange(0, CHUNK, TOKENS), gl.arange(0, HEAD, CHANNELS), gl.arange(0, CHUNK, _ROWS)
-        beta, raw_beta = _load_vector(Scales, record, records.BETA, TOKENS, HEADS), load_scalars(Beta, at, hv, o_token)
-        q_norm = _load_vector(Scales, record, records.Q_NORM, TOKENS, HEADS)
-        k_norm = _load_vector(Scales, record, records.K_NORM, TOKENS, HEADS)
-        q_readers = _load_vector(Scales, record, records.Q_NORM, READERS, HEADS)
-        k_readers = _load_vector(Scales, record, records.K_NORM, READERS, HEADS)
-        decay = gl.load(records.decay_of(Scales, record, HEADS) + o_key)
+        # Each thread loads one number, as any more would be spilled, and the products would wait for them.
+        loaded = load_vectors(Scales, record, HEADS)
+        decay = gl.load(records.decay_of(Scales, record, HEADS) + gl.arange(0, HEAD, _SPREAD))
+        raw_beta = load_scalars(Beta, at, hv, o_token)
         products, by_decay = start_products(values, states, barriers, phase)
-        by_decay = to_16_bits(by_decay * decay[None, :])
         dp, da, dq, dk, dk_write = warpgroup_mma_wait(0, products)
+        vectors.store(loaded)
+        decays.store(decay)
         fence_and_sync()
         start_states(scanned, states, barriers.states, after, following)
-        writer = gl.arange(0, CHUNK, WRITERS)
-        k_writers = gl.convert_layout(k_norm, WRITERS)[:, None]
+        by_decay = to_16_bits(by_decay * decays.load(CHANNELS)[None, :])
+        writer, k_writers = gl.arange(0, CHUNK, WRITERS), vector(vectors, records.K_NORM, WRITERS)[:, None]
+        q_readers, k_readers = vector(vectors, records.Q_NORM, READERS), vector(vectors, records.K_NORM, READERS)
         dp = mask_columns((dp * (k_writers * scale) * q_readers[None, :]).to(K.dtype), "ge", writer)
         da = mask_columns((da * -k_writers * k_readers[None, :]).to(K.dtype), "ge", writer + 1)
         dp, da = to_shared(dp), to_shared(da)
@@ -171,6 +183,8 @@ def kda_gradients_sm90(
         gates = activate_gate(_raw_gate(keys[2], ALog, DtBias, at, hv, HEADS), ACT)
         gates = to_shared(gates.to(gl.float16))
         fence_and_sync()
+        beta = vector(vectors, records.BETA, TOKENS)
+        q_norm, k_norm = _norms(vectors)
         # The decay's gradient belongs to every gate, so it joins both the sum before a token and the sum from it on.
         dk_write *= gl.exp2(product(tokens_from(row + 1, gl.float16, _LEFT), gates, WIDE)) * k_norm[:, None]
         by_writing = read(k) * dk_write
@@ -187,7 +201,7 @@ def kda_gradients_sm90(
         dbeta = gl.convert_layout(gl.sum(dbeta, 1), TOKENS)
         store_beta_gradient(DBeta, at, hv, o_token, raw_beta, dbeta, ACT)
         along = row_sums(read(q) * dq, read(k) * dk) if ACT.l2norm else ()
-        through_norms(keys, (dq, dk), along, (q_norm, k_norm), keys, ACT)
+        through_norms(keys, (dq, dk), along, _norms(vectors), keys, ACT)
         high, low = halves(from_here)
         high, low = to_shared(high), to_shared(low)
         fence_and_sync()

@@ -6,6 +6,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma
 
 from .....device.hopper import fence_and_sync, tma_store
+from .....device.operands import in_every_warp
+from ...common import records
 from ...common.places import CHUNK, chunk_at
 from ..copies import HEAD, load_chunk, store_chunk
 from .layouts import HALF
@@ -44,7 +46,19 @@ def _store_results(O, Errors, values, segment, step, REVERSE: gl.constexpr, HEAD
 
 
 @gluon.jit
-def feed(tensors, raw, values, segment, REVERSE: gl.constexpr, HEADS: gl.constexpr):
+def _store_decay(Scales, prepared, segment, step, HEADS: gl.constexpr):
+    """KDA's over the whole chunk, for the gradients' kernel. The preparing warps have no time or registers for it."""
+    EACH: gl.constexpr = in_every_warp(1)
+    p_decay = records.decay_of(Scales, chunk_at(segment, step, True, HEADS)[1], HEADS) + gl.arange(0, HALF, EACH)
+    for half in gl.static_range(2):
+        decay = 1.0
+        for tile in gl.static_range(4):
+            decay *= half_of(prepared.decay, step, half).slice(HALF * tile, HALF).load(EACH)
+        gl.store(p_decay + HALF * half, decay)
+
+
+@gluon.jit
+def feed(tensors, Scales, raw, prepared, values, segment, REVERSE: gl.constexpr, HEADS: gl.constexpr):
     Q, K, V, G, O, Errors = tensors
     for step in range(raw.barriers.shape[0]):
         _start_raw(Q, K, G, raw, segment, step, REVERSE, HEADS)
@@ -62,4 +76,7 @@ def feed(tensors, raw, values, segment, REVERSE: gl.constexpr, HEADS: gl.constex
         meet(values)
         if (O is not None or Errors is not None) and step > 0:
             _store_results(O, Errors, values, segment, step - 1, REVERSE, HEADS)
+        if Scales is not None and HEADS.per_channel:
+            if (step < segment.chunks) & (segment.row == 0):
+                _store_decay(Scales, prepared, segment, step, HEADS)
     tma.store_wait(0)

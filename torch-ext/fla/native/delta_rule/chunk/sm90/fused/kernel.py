@@ -88,7 +88,7 @@ def fused_scan_sm90(
         [
             (scan_segment, (States, states, legs, prepared, values, segment, REVERSE, V_FIRST, HEADS)),
             (prepare, (gates, Scales, raw, prepared, values, segment, scale, REVERSE, HEADS, ACT)),
-            (feed, (copied, raw, values, segment, REVERSE, HEADS)),
+            (feed, (copied, Scales, raw, prepared, values, segment, REVERSE, HEADS)),
         ],
         [4, 1],
         [REGISTERS, _FEEDING_REGISTERS],
@@ -140,7 +140,7 @@ def fused_summarise_sm90(
         [
             (summarise_segment, (Offsets, Maps, index, prepared, values, segment, HEADS)),
             (prepare, (gates, None, raw, prepared, values, segment, scale, REVERSE, HEADS, ACT)),
-            (feed, (copied, raw, values, segment, REVERSE, HEADS)),
+            (feed, (copied, None, raw, prepared, values, segment, REVERSE, HEADS)),
         ],
         [4, 1],
         [REGISTERS, _FEEDING_REGISTERS],

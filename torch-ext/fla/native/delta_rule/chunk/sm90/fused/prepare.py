@@ -13,8 +13,8 @@ from ...common.tokens import load_raw_scalars
 from ...gluon.square import TILES, in_a_tile
 from .kda_keys import kda_pairs
 from .keys import gdn_pairs
-from .layouts import HALF, TILE
-from .shared import half_of, has_tail_in_t, meet, stage_of, wait_for_stage
+from .layouts import TILE
+from .shared import has_tail_in_t, meet, stage_of, wait_for_stage
 from .solve import new_scratch, solve, store_identity
 
 _TOKENS = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [4, 1], [1, 0]))  # [tile, token]
@@ -49,19 +49,13 @@ def _store_vector(vectors, step, x):
 
 
 @gluon.jit
-def _store_record(Scales, record, prepared, step, g, beta, k_norm, q_norm, HEADS: gl.constexpr):
-    """What the gradients' kernel reads of it, with the decay over the whole chunk."""
+def _store_record(Scales, record, g, beta, k_norm, q_norm, HEADS: gl.constexpr):
+    """What the gradients' kernel reads of it, but for KDA's decay, which the feeder stores."""
     gl.store(records.vector(Scales, record, records.BETA, HEADS, _tokens()), beta)
     gl.store(records.vector(Scales, record, records.K_NORM, HEADS, _tokens()), k_norm)
     gl.store(records.vector(Scales, record, records.Q_NORM, HEADS, _tokens()), q_norm)
-    EACH: gl.constexpr = in_every_warp(4)
-    if HEADS.per_channel:
-        for half in gl.static_range(2):
-            decay = 1.0
-            for tile in gl.static_range(4):
-                decay *= half_of(prepared.decay, step, half).slice(HALF * tile, HALF).load(EACH)
-            gl.store(records.decay_of(Scales, record, HEADS) + HALF * half + gl.arange(0, HALF, EACH), decay)
-    else:
+    if not HEADS.per_channel:
+        EACH: gl.constexpr = in_every_warp(4)
         gate = running_sum(gl.convert_layout(g.reshape([CHUNK]), EACH))
         gl.store(records.vector(Scales, record, records.GATE, HEADS, gl.arange(0, CHUNK, EACH)), gate)
 
@@ -120,5 +114,5 @@ def prepare(
         meet(values)
         if Scales is not None:
             if segment.row == 0:
-                _store_record(Scales, record, prepared, step, g, beta, k_norm, q_norm, HEADS)
+                _store_record(Scales, record, g, beta, k_norm, q_norm, HEADS)
     meet(values)
