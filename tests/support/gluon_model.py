@@ -332,6 +332,7 @@ def _names(program, index, count):
         "cp_async": program.async_load,
         "async_copy": program,
         **dict.fromkeys(["wait_for_previous_kernel", "wait_unless_joining", "outlast_previous_kernel"], _nothing),
+        "keep_order": _nothing,
         "tma": program,
         "mbarrier": types.SimpleNamespace(**vars(Barrier), init=_nothing, MBarrierLayout=_nothing),
         "fence_async_shared": program.fence,

@@ -20,12 +20,11 @@ pytestmark = pytest.mark.targets
 MATRIX_INSTRUCTION = {"sm8": "mma.sync", "sm90": "wgmma.mma_async", "sm100": "tcgen05.mma", "sm12": "mma.sync"}
 MATRIX_INSTRUCTION |= {"gfx9": "v_mfma", "gfx1": "v_wmma"}
 # The bytes that each thread of a kernel may spill. A kernel that is not named may spill none.
-_WARP = {"prepare_gdn_in_a_warp": 128}
 _MMA_SYNC = {"prepare_kda_gluon": 256, "scan_sm80": 160, "summarise_sm80": 160, "gdn_gradients_sm80": 192}
 MOST_SPILLED = {
-    **{arch: _WARP | _MMA_SYNC | {"gradients": 640} for arch in ("sm80", "sm86", "sm120")},
-    "sm90": {**_WARP, "prepare_kda": 256, "gradients": 1536},
-    "sm100": _WARP,
+    **{arch: _MMA_SYNC | {"gradients": 640} for arch in ("sm80", "sm86", "sm120")},
+    "sm90": {"prepare_kda": 256, "gradients": 1536},
+    "sm100": {},
     "gfx942": {"prepare_kda": 256, "gradients": 256},
     "gfx950": {"scan": 384, "summarise": 384, "gradients": 768},
 }

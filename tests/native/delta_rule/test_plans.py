@@ -22,7 +22,7 @@ CARDS = {
 }
 
 
-def scan_of(card, kind, batch, tokens, heads, monkeypatch):
+def scan_of(card, kind, batch, tokens, heads, monkeypatch, **more):
     """The scan's programs that have work, its rows, and whether the sequences were split."""
     started = {}
     monkeypatch.setattr(
@@ -30,7 +30,7 @@ def scan_of(card, kind, batch, tokens, heads, monkeypatch):
     )
     x, scalars = meta(batch, tokens, heads, 128), meta(batch, tokens, heads, dtype=torch.float32)
     with as_card(card), without_replays():
-        CHUNK[kind](x, x, x, x.float() if kind == "kda" else scalars, scalars, use_qk_l2norm_in_kernel=True)
+        CHUNK[kind](x, x, x, x.float() if kind == "kda" else scalars, scalars, use_qk_l2norm_in_kernel=True, **more)
     programs, constants = started["scan_sm80"]
     return programs, constants["BV"], started.get("chain", [0])[0] > 0
 
@@ -48,6 +48,13 @@ def scan_of(card, kind, batch, tokens, heads, monkeypatch):
 def test_the_plans_for_one_sequence(name, commonest, few_heads, monkeypatch):
     assert scan_of(CARDS[name], "gdn", 1, 8192, 32, monkeypatch) == commonest
     assert scan_of(CARDS[name], "gdn", 1, 32768, 8, monkeypatch) == few_heads
+
+
+@pytest.mark.parametrize("name", ["A100", "RTX 4090", "RTX 5090"])
+def test_a_few_packed_sequences_take_the_quicker_steps_and_many_share_the_loads(name, monkeypatch):
+    for sequences, rows in (3, 64), (8, 64), (40, 128):
+        bounds = meta(sequences + 1, dtype=torch.int32)
+        assert scan_of(CARDS[name], "gdn", 1, 32768, 32, monkeypatch, cu_seqlens=bounds)[1] == rows
 
 
 @both_kinds

@@ -36,3 +36,9 @@ def named_barrier(HOW: gl.constexpr, barrier, THREADS: gl.constexpr = 384):
     """
     number = gl.to_tensor(barrier)
     gl.inline_asm_elementwise(_barrier_assembly(HOW, THREADS), "=r,r,~{memory}", [number], gl.int32, False, 1)
+
+
+@gluon.constexpr_function
+def of_product(rows, columns):
+    """Of a `wgmma`'s result, with 16 rows for each warp."""
+    return gl.NVMMADistributedLayout([3, 0], [rows // 16, 1], [16, columns, 16])

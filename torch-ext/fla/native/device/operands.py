@@ -158,9 +158,3 @@ def to_float32(x, ONCE: gl.constexpr = False):
     else:
         ASSEMBLY: gl.constexpr = "{ .reg .f16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"
     return gl.inline_asm_elementwise(ASSEMBLY, "=r,=r,r", [x], gl.float32, is_pure=ONCE, pack=2)
-
-
-@gluon.jit
-def keep_order():
-    """ptxas moves no instruction across this one, which only signals to a profiler and takes one cycle."""
-    gl.inline_asm_elementwise("pmevent 0; mov.b32 $0, 0;", "=r,r,~{memory}", [gl.to_tensor(0)], gl.int32, False, 1)

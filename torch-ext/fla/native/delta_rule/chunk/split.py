@@ -51,7 +51,7 @@ def _chain(
 ) -> None:
     plan, heads = job.plan, job.plan.heads
     rows = heads.padded_value_size if totals is None else totals.shape[2]
-    chains = plan.sequences if plan.split and not job.plan.is_packed else plan.summaries
+    chains = plan.sequences if plan.split and (not plan.is_packed or plan.sequences == 1) else plan.summaries
     launch(
         chain,
         summary.offsets.device,

@@ -24,6 +24,23 @@ def _rows(Matrices, index, row, HEIGHT: tl.constexpr, HEADS: tl.constexpr):
     return summary_entries(Matrices, index, o_row, tl.arange(0, HEADS.padded_key_size)[None, :], HEIGHT, HEADS)
 
 
+@triton.jit
+def _load_map(Maps, index, BK: tl.constexpr, REVERSE: tl.constexpr):
+    high = records.load_block(Maps, 2 * index * BK, 0, BK, BK, BK)
+    low = records.load_block(Maps, (2 * index + 1) * BK, 0, BK, BK, BK)
+    if not REVERSE:
+        high, low = high.T, low.T
+    return high, low
+
+
+@triton.jit
+def _mapped(s, m, offset):
+    """offset + s m. It subtracts, as Triton would turn a sum of products into one long chain."""
+    m_high, m_low = m
+    high, low = halves(-s, m_high.dtype)
+    return offset - dot(high, m_high) - dot(high, m_low) - dot(low, m_high)
+
+
 @triton.jit(do_not_specialize=["n_tokens", "span", "has_start"])
 def chain(
     Offsets,
@@ -79,13 +96,9 @@ def chain(
         s = (o_row == HEADS.padded_value_size + tl.arange(0, BK)[None, :]).to(tl.float32)  # rows of [0; I]
     for step in tl.range(count, num_stages=STAGES):
         here = index + step * STEP
-        m_high = records.load_block(Maps, 2 * here * BK, 0, BK, BK, BK)
-        m_low = records.load_block(Maps, (2 * here + 1) * BK, 0, BK, BK, BK)
-        if not REVERSE:
-            m_high, m_low = m_high.T, m_low.T
+        m = _load_map(Maps, here, BK, REVERSE)
         offset = tl.load(_rows(Offsets, here, row, HEADS.padded_value_size, HEADS), row < HEADS.padded_value_size, 0.0)
-        high, low = halves(-s, m_high.dtype)  # Triton would turn a sum of products into one long chain
-        s = offset - dot(high, m_high) - dot(high, m_low) - dot(low, m_high)
+        s = _mapped(s, m, offset)
         if Totals is None:
             tl.store(state_tile(Starts, here + STEP, row, CHAIN_ROWS, V_FIRST, HEADS)[0], s, m_state)
     if Totals is not None:
@@ -137,10 +150,6 @@ def chain_slots(
         o_row = index.to(tl.int64) * K + o_key
         passes = tl.load(Passes + index) != 0
         constant = tl.load(Constants + o_row[None, :] * CONSTANTS_STRIDE + o_value, m_state, 0.0)
-        m_high = records.load_block(Halves, 2 * index * BK, 0, BK, BK, BK)
-        m_low = records.load_block(Halves, (2 * index + 1) * BK, 0, BK, BK, BK)
-        if not REVERSE:
-            m_high, m_low = m_high.T, m_low.T
+        m = _load_map(Halves, index, BK, REVERSE)
         tl.store(States + o_row[None, :] * V + o_value, s, m_state)
-        high, low = halves(-s, m_high.dtype)
-        s = tl.where(passes, constant - dot(high, m_high) - dot(high, m_low) - dot(low, m_high), constant)
+        s = tl.where(passes, _mapped(s, m, constant), constant)

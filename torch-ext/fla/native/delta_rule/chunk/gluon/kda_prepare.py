@@ -16,7 +16,6 @@ from ....device.hopper import fence_and_sync, product
 from ....device.mma_sync import multiply
 from ....device.operands import (
     as_left_operand,
-    keep_order,
     mask_columns,
     prefetch,
     rounded,
@@ -27,6 +26,7 @@ from ....device.operands import (
     tokens_before,
     tokens_from,
 )
+from ....device.ordering import keep_order
 from ..common import levels, ordinary, records
 from ..common.places import CHUNK, find_chunk
 from ..common.steps import BETA_GAIN, activate_beta, activate_gate, gate_parameters, inverse_norm, with_gain

@@ -17,7 +17,9 @@ def prepare_kda(has_wgmma: bool, job: Job) -> None:
         portable.prepare_in_float32(job, irregular)
 
 
-def launch_gradients(kernel: Any, job: Job, read: Sequence[Any], written: Sequence[Any], found: Gradients) -> None:
+def launch_gradients(
+    kernel: Any, job: Job, read: Sequence[Any], written: Sequence[Any], found: Gradients, **options: Any
+) -> None:
     """`read` is a `Scanned` and then q, k and g. Like `written`, dq and dk, it has the form that the kernel takes."""
     plan, heads = job.plan, job.plan.heads
     items = plan.chunks * (heads.HV if heads.per_channel else heads.H)
@@ -39,4 +41,5 @@ def launch_gradients(kernel: Any, job: Job, read: Sequence[Any], written: Sequen
         HEADS=plan.heads,
         ACT=plan.activations,
         num_warps=8,
+        **options,
     )

@@ -5,12 +5,14 @@ matrices. So it inverts without the gate and applies the decay afterwards, which
 That order also keeps a repeated key's entries of A equal: with the decay, each diagonal would round in its own way.
 
 The results' columns, the readers, are in the order of `adjacent`, so a tile goes from registers straight to memory.
+The registers are full, and each `keep_order` stops ptxas from starting on later tiles, which it would spill.
 """
 
 import triton
 import triton.language as tl
 
 from ....device.dependent_launch import wait_for_previous_kernel
+from ....device.ordering import keep_order, to_float16_now
 from ....runtime import compat
 from ..common import ordinary, records
 from ..common.places import CHUNK, adjacent, find_chunk
@@ -78,60 +80,67 @@ def _load_rows(X, p_first, TILE: tl.constexpr, row, tokens, channels, HEADS: tl.
 
 @triton.jit
 def _gram_tiles(Q, K, at, h, HEADS: tl.constexpr):
-    """The lower tiles of K K^T and Q K^T, and q's squared lengths. The rows of the last two are readers."""
+    """The lower tiles of K K^T; or given Q, those of Q K^T and q's squared lengths, whose rows are readers."""
     row, z, none = tl.arange(0, 16)[:, None], tl.zeros((16, 16), tl.float32), tl.zeros((16,), tl.float32)
-    kk = ((z,), (z, z), (z, z, z), (z, z, z, z))
-    qk = ((z,), (z, z), (z, z, z), (z, z, z, z))
-    qq = (none, none, none, none)
-    p_k, p_q = first_row(K, at, h), first_row(Q, at, h)
+    tiles, qq = ((z,), (z, z), (z, z, z), (z, z, z, z)), (none, none, none, none)
     for d in tl.range(0, HEADS.key_size, _KEY_BLOCK, num_stages=3):
-        k, kk_next, qk_next, qq_next = (), (), (), ()
+        k, tiles_next, qq_next = (), (), ()
         for i in tl.static_range(4):
-            k += (_load_rows(K, p_k + d, i, row, at.left, HEADS.key_size - d, HEADS),)
-            q = _load_rows(Q, p_q + d, i, adjacent(row), at.left, HEADS.key_size - d, HEADS)
-            kk_row, qk_row = (), ()
+            k += (_load_rows(K, first_row(K, at, h) + d, i, row, at.left, HEADS.key_size - d, HEADS),)
+            if Q is None:
+                left, squares = k[i], qq[i]
+            else:
+                left = _load_rows(Q, first_row(Q, at, h) + d, i, adjacent(row), at.left, HEADS.key_size - d, HEADS)
+                squares = qq[i] + _diagonal(tl.dot(left, left.T))
+            tiles_row = ()
             for j in tl.static_range(i + 1):
-                kk_row += (tl.dot(k[i], k[j].T, kk[i][j]),)
-                qk_row += (tl.dot(q, k[j].T, qk[i][j]),)
-            kk_next += (kk_row,)
-            qk_next += (qk_row,)
-            qq_next += (qq[i] + _diagonal(tl.dot(q, q.T)),)
-        kk, qk, qq = kk_next, qk_next, qq_next
-    return kk, qk, qq
+                tiles_row += (tl.dot(left, k[j].T, tiles[i][j]),)
+            keep_order()
+            tiles_next += (tiles_row,)
+            qq_next += (squares,)
+        tiles, qq = tiles_next, qq_next
+    return tiles, qq
 
 
 @triton.jit
-def _normalise(kk, qk, qq, CHECKS: tl.constexpr, ACT: tl.constexpr):
-    """The tiles of the normalised -K K^T and Q K^T in float16, and the squared lengths of k and q.
+def _of_unit_keys(kk, CHECKS: tl.constexpr, ACT: tl.constexpr):
+    """The tiles of the normalised -K K^T in float16, the factors that normalise k, and its squared lengths.
 
-    If it CHECKS, a key of another length than 1 counts as zero. A query may have any, as its entries reach no other
-    token's."""
-    row, column = tl.arange(0, 16)[:, None], tl.arange(0, 16)[None, :]
-    kk_unit, qk_unit, k_squares, q_squares, k_norm = (), (), (), (), ()
+    If it CHECKS, a key of another length than 1 counts as zero."""
+    unit, norms, squares = (), (), ()
     for i in tl.static_range(4):
-        k_squares += (_diagonal(kk[i][i]),)
-        q_squares += (qq[i].reshape(2, 4, 2).permute(1, 0, 2).reshape(16),)
-        k_norm += (
-            tl.where(ordinary.has_length_1(k_squares[i]), 1.0, 0.0) if CHECKS else inverse_norm(k_squares[i], ACT),
-        )
-        kk_row, qk_row = (), ()
+        squares += (_diagonal(kk[i][i]),)
+        norms += (tl.where(ordinary.has_length_1(squares[i]), 1.0, 0.0) if CHECKS else inverse_norm(squares[i], ACT),)
+        unit_row = ()
         for j in tl.static_range(i + 1):
-            a = kk[i][j] * -k_norm[i][:, None] * k_norm[j][None, :]
-            p = qk[i][j] * inverse_norm(qq[i], ACT)[:, None] * k_norm[j][None, :]
+            a = kk[i][j] * -norms[i][:, None] * norms[j][None, :]
+            if i == j and CHECKS:  # An infinite squared length has left NaN on the diagonal.
+                a = tl.maximum(a, -2.0)
+            unit_row += (to_float16_now(a),)
+        unit += (unit_row,)
+    return unit, norms, _by_token(squares)
+
+
+@triton.jit
+def _of_unit_queries(qk, qq, k_norms, ACT: tl.constexpr):
+    """Likewise Q K^T, and q's squared lengths. A query may have any, as its entries reach no other token's."""
+    row, column = tl.arange(0, 16)[:, None], tl.arange(0, 16)[None, :]
+    unit, squares = (), ()
+    for i in tl.static_range(4):
+        squares += (qq[i].reshape(2, 4, 2).permute(1, 0, 2).reshape(16),)
+        unit_row = ()
+        for j in tl.static_range(i + 1):
+            p = qk[i][j] * inverse_norm(qq[i], ACT)[:, None] * k_norms[j][None, :]
             if i == j:  # After a `where`, each 16-bit entry would keep a register to itself.
                 p *= (adjacent(row) >= column).to(tl.float32)
-                if CHECKS:  # An infinite squared length has left NaN on the diagonal.
-                    a = tl.maximum(a, -2.0)
-            kk_row += (a.to(tl.float16),)
-            qk_row += (p.to(tl.float16),)
-        kk_unit += (kk_row,)
-        qk_unit += (qk_row,)
-    return kk_unit, qk_unit, _by_token(k_squares), _by_token(q_squares)
+            unit_row += (to_float16_now(p),)
+        unit += (unit_row,)
+    return unit, _by_token(squares)
 
 
 @triton.jit
 def _invert_tile(a_t):
-    """(I - strict_lower(a))^-1 and its transpose, from a^T, by merging blocks of 1, 2, 4 and then 8."""
+    """(I - strict_lower(a))^-1, from a^T, by merging blocks of 1, 2, 4 and then 8."""
     row, column = tl.arange(0, 16)[:, None], tl.arange(0, 16)[None, :]
     eye = (row == column).to(tl.float16)
     inverse_t = a_t * ((row % 2 == 0) & (column == row + 1)).to(tl.float16) + eye
@@ -140,7 +149,7 @@ def _invert_tile(a_t):
         corner = ((row >> level) == (column >> level) + 1) & ((row >> level) % 2 == 1)
         y = _times_transpose(inverse, a_t) * corner.to(tl.float16)
         inverse, inverse_t = _times_transpose(y, inverse_t, inverse), _times_transpose(inverse_t, y, inverse_t)
-    return inverse, inverse_t
+    return inverse
 
 
 @triton.jit(do_not_specialize=["n_tokens"])
@@ -176,11 +185,14 @@ def prepare_gdn_in_a_warp(
             for member in range(GROUP):
                 tl.store(Irregular + tl.program_id(0) * GROUP + member, 0)
         return
-    kk, qk, qq = _gram_tiles(Q, K, at, h, HEADS)
+    # Both Gram matrices in float32 would not fit in the registers, so the keys are read twice.
+    kk, k_factors, k_squares = _of_unit_keys(_gram_tiles(None, K, at, h, HEADS)[0], Irregular is not None, ACT)
+    qk, qq = _gram_tiles(Q, K, at, h, HEADS)
     # Any earlier, these would be spilled as they arrive, and the keys' loads would wait for that.
     o_token = tl.arange(0, CHUNK)
     raw = load_raw_gates(G, Beta, at, h * GROUP, o_token)
-    kk, qk, k_squares, q_squares = _normalise(kk, qk, qq, Irregular is not None, ACT)
+    qk, q_squares = _of_unit_queries(qk, qq, k_factors, ACT)
+    keep_order()
     k_norm, q_norm = inverse_norm(k_squares, ACT), inverse_norm(q_squares, ACT)
     row, column = tl.arange(0, 16)[:, None], tl.arange(0, 16)[None, :]
     as_readers = (adjacent(row) == column).to(tl.float16)
@@ -197,18 +209,17 @@ def prepare_gdn_in_a_warp(
         readers_gates = _quarters(gate.reshape(4, 4, 2, 2).permute(0, 2, 1, 3).reshape(CHUNK))
         if GROUP > 1:  # They are loaded a head ahead, as nothing else hides the wait.
             raw = load_raw_gates(G, Beta, at, h * GROUP + tl.minimum(member + 1, GROUP - 1), o_token)
-        diagonal, diagonal_t = (), ()
+        diagonal = ()
         for i in tl.static_range(4):
-            inverse, inverse_t = _invert_tile(kk[i][i] * betas[i].to(tl.float16)[:, None])
-            diagonal += (inverse,)
-            diagonal_t += (inverse_t,)
+            diagonal += (_invert_tile(kk[i][i] * betas[i].to(tl.float16)[:, None]),)
         for j in tl.static_range(4):
             # Forward substitution down tile column j: t is tile (i, j) of the ungated T, transposed, and
             # written[i - j] that of beta T, which raised[i - j] has with beta's gain.
             written, raised = (), ()
             for i in tl.static_range(j, 4):
+                keep_order()
                 if i == j:
-                    t = diagonal_t[j]
+                    t = _times_transpose((row == column).to(tl.float16), diagonal[j])
                 else:
                     t = tl.zeros((16, 16), tl.float16)
                     for p in tl.static_range(j, i):

@@ -9,7 +9,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ....device.mma_sync import accumulator, multiply
-from ....device.operands import joined, keep_order, quarters, rounded, to_float32
+from ....device.operands import joined, quarters, rounded, to_float32
+from ....device.ordering import keep_order
 from ..common import records
 from ..common.places import chunk_at
 from ..common.steps import headroom

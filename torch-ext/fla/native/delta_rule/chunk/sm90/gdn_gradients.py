@@ -5,6 +5,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 
+from ....device.dependent_launch import wait_for_previous_kernel
 from ....device.hopper import fence_and_sync
 from ....device.operands import MATRIX, VECTOR, in_every_warp, mask_columns, rounded, to_float32
 from ..common import records
@@ -126,6 +127,7 @@ def gdn_gradients_sm90(
     exchange = gl.allocate_shared_memory(gl.float32, [8 * CHUNK], VECTOR)
     barriers = Barriers(new_barrier(), new_barrier(), new_barrier())
     fence_and_sync()
+    wait_for_previous_kernel(True)
 
     item, phase, keys_phase = gl.program_id(0), 0, 0
     at = place_of(Chunks, item, items, n_tokens, HEADS)

@@ -8,6 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import mbarrier, tma, warpgroup_mma, warpgroup_mma_wait
 
+from ....device.dependent_launch import wait_for_previous_kernel
 from ....device.hopper import fence_and_sync, product
 from ....device.operands import (
     VECTOR,
@@ -150,6 +151,7 @@ def kda_gradients_sm90(
     decays = gl.allocate_shared_memory(gl.float32, [HEAD], VECTOR)
     barriers = Barriers(new_barrier(), new_barrier(), new_barrier())
     fence_and_sync()
+    wait_for_previous_kernel(True)
 
     record, phase = gl.program_id(0), 0
     at = place_of(Chunks, record, items, n_tokens, HEADS)

@@ -153,7 +153,8 @@ def _scanned(job: Job, scanned: Scanned) -> tuple[Any, ...]:
 
 def _gdn_gradients(job: Job, scanned: Scanned, found: Gradients) -> None:
     read = *_scanned(job, scanned), strided(job.x.g)
-    launch_gradients(gdn_gradients_sm90, job, read, (_tiles(job, found.d_q), _tiles(job, found.d_k)), found)
+    written = _tiles(job, found.d_q), _tiles(job, found.d_k)
+    launch_gradients(gdn_gradients_sm90, job, read, written, found, launch_pdl=True)
 
 
 def _kda_gradients(job: Job, scanned: Scanned, found: Gradients) -> None:
@@ -161,7 +162,7 @@ def _kda_gradients(job: Job, scanned: Scanned, found: Gradients) -> None:
     heads, totals = job.plan.heads, (found.d_q, found.d_k)
     shares = [total if heads.HV == heads.H else total.new_empty(job.x.g.shape) for total in totals]
     read = *_scanned(job, scanned), _tiles(job, job.x.g)
-    launch_gradients(kda_gradients_sm90, job, read, [_tiles(job, share) for share in shares], found)
+    launch_gradients(kda_gradients_sm90, job, read, [_tiles(job, share) for share in shares], found, launch_pdl=True)
     for total, share in zip(totals, shares, strict=True):
         if share is not total:
             total.copy_(share.unflatten(2, (heads.H, -1)).sum(3))

@@ -4,7 +4,8 @@ import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from .....device.operands import keep_order, rounded, to_16_bits, to_float32, unstacked
+from .....device.operands import rounded, to_16_bits, to_float32, unstacked
+from .....device.ordering import keep_order
 from ...common.places import CHUNK
 from ...common.steps import GATE_FLOOR, gate_in_base_2, gate_parameters
 from ...gluon.channel_decay import GATES, add_pairs, as_triangles, before, held, no_pairs, sums

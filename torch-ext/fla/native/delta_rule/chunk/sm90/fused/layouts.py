@@ -7,6 +7,7 @@ channels will do, the scan takes each half of a head's in the order that `to_sca
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from .....device.hopper import of_product
 from .....device.operands import doublings
 
 TILE = gl.constexpr(16)  # tokens
@@ -26,12 +27,6 @@ def linear(rows, registers, lanes, warps=None):
 def as_in_memory(rows):
     """Of a half of the state, with 8 adjacent channels for each thread."""
     return linear(rows, [[0, 1], [0, 2], [0, 4], [8, 0], [0, 32]], [[0, 8], [0, 16], [1, 0], [2, 0], [4, 0]])
-
-
-@gluon.constexpr_function
-def of_product(rows, columns):
-    """Of a `wgmma`'s result, with 16 rows for each warp."""
-    return gl.NVMMADistributedLayout([3, 0], [rows // 16, 1], [16, columns, 16])
 
 
 @gluon.jit

@@ -5,13 +5,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
-from .....device.operands import joined, keep_order, left_and_right, rounded, side_by_side, to_float32
+from .....device.hopper import of_product
+from .....device.operands import joined, left_and_right, rounded, side_by_side, to_float32
+from .....device.ordering import keep_order
 from ...common.places import CHUNK, chunk_at
 from ...common.pool import leg_chunks, leg_row
 from ...common.states import State, state_entries
 from ...common.steps import headroom
 from ..copies import HEAD, matrix
-from .layouts import HALF, TILE, entries, from_memory, of_product, to_memory
+from .layouts import HALF, TILE, entries, from_memory, to_memory
 from .shared import meet, stage_of, wait_for_stage
 from .tile import (
     as_small,

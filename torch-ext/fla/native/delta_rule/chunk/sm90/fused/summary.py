@@ -5,11 +5,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from .....device.operands import as_left_operand, keep_order, rounded, to_16_bits, to_float32
+from .....device.hopper import of_product
+from .....device.operands import as_left_operand, rounded, to_16_bits, to_float32
+from .....device.ordering import keep_order
 from ...common.states import summary_entries
 from ...common.steps import map_gain
 from ..copies import HEAD, matrix
-from .layouts import HALF, TILE, entries, from_memory, of_product, to_memory
+from .layouts import HALF, TILE, entries, from_memory, to_memory
 from .scan import walk
 from .shared import meet, stage_of, wait_for_stage
 from .tile import (

@@ -10,11 +10,11 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma
 
-from .....device.hopper import product
+from .....device.hopper import of_product, product
 from .....device.mma_sync import accumulator
 from .....device.operands import as_left_operand, rounded, to_float32
 from ..copies import matrix
-from .layouts import HALF, TILE, as_in_memory, from_memory, of_product
+from .layouts import HALF, TILE, as_in_memory, from_memory
 from .shared import half_of, has_tail_in_t, stage_of
 
 # Where a key repeats with beta near 2, its writes alternate in sign and all but cancel. Their rounding errors can then

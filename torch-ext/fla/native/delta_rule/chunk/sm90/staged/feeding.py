@@ -18,7 +18,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
-from .....device.hopper import fence_and_sync, named_barrier
+from .....device.hopper import fence_and_sync, named_barrier, of_product
 from .....device.operands import MATRIX, VECTOR, cp_async, prefetch
 from ...common import records
 from ...common.places import CHUNK, chunk_at
@@ -42,12 +42,6 @@ class Ring(NamedTuple):
     scales: Any
     result: Any  # a chunk of O, dV or the errors
     state: Any
-
-
-@gluon.constexpr_function
-def layout_of(warps, columns):
-    """Of a walk's products."""
-    return gl.NVMMADistributedLayout([3, 0], [warps, 1], [16, columns, 16])
 
 
 @gluon.jit
@@ -220,4 +214,4 @@ def by_token(ring, stage, WHICH: gl.constexpr, LAYOUT: gl.constexpr):
 def decay(ring, stage, PER_CHANNEL: gl.constexpr):
     """As a row of the state."""
     entries = ring.scales.index(stage).slice(0, HEAD) if PER_CHANNEL else ring.scales.index(stage).slice(_DECAY, 1)
-    return entries.load(gl.SliceLayout(0, layout_of(gl.num_warps(), HEAD)))[None, :]
+    return entries.load(gl.SliceLayout(0, of_product(16 * gl.num_warps(), HEAD)))[None, :]

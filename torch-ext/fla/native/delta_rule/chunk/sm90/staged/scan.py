@@ -5,12 +5,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from .....device.dependent_launch import wait_for_previous_kernel
+from .....device.hopper import of_product
 from ...common.places import CHUNK, Segment, find_segment
 from ...common.pool import is_long, leg_chunks, leg_row, legs_of, starting_row
 from ...common.states import State, state_entries
 from ..copies import HEAD
 from . import feeding
-from .feeding import layout_of
 from .walk import walk_backward, walk_forward
 
 _FEEDING_REGISTERS = gl.constexpr(40)  # for each thread; the walk's get the rest of `maxnreg`'s
@@ -18,7 +18,7 @@ _FEEDING_REGISTERS = gl.constexpr(40)  # for each thread; the walk's get the res
 
 @gluon.jit
 def _rows_and_columns(row, ROWS: gl.constexpr):
-    STATE: gl.constexpr = layout_of(gl.num_warps(), HEAD)
+    STATE: gl.constexpr = of_product(16 * gl.num_warps(), HEAD)
     o_row, o_column = gl.arange(0, ROWS, gl.SliceLayout(1, STATE)), gl.arange(0, HEAD, gl.SliceLayout(0, STATE))
     return row + o_row[:, None], o_column[None, :]
 
@@ -53,7 +53,7 @@ def _scan(
 ):
     """A segment of a split sequence starts from `resumed`. In a pool there are `legs`."""
     BV: gl.constexpr = ring.v.shape[-1]
-    s = gl.zeros([BV, HEAD], gl.float32, layout_of(gl.num_warps(), HEAD))
+    s = gl.zeros([BV, HEAD], gl.float32, of_product(16 * gl.num_warps(), HEAD))
     if resumed.is_used:
         s = _load_state(resumed, segment.row, BV, V_FIRST, HEADS)
     elif start.is_used:  # under a mask instead, the offsets would be kept for the end

@@ -9,14 +9,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from .....device.hopper import product
-from .....device.operands import as_left_operand, keep_order, rounded, to_float32
+from .....device.hopper import of_product, product
+from .....device.operands import as_left_operand, rounded, to_float32
+from .....device.ordering import keep_order
 from ...common import records
 from ...common.places import CHUNK
 from ...common.steps import headroom
 from ..copies import HEAD, matrix
 from . import feeding
-from .feeding import layout_of
 
 
 @gluon.jit
@@ -26,14 +26,14 @@ def _transposed(tiles, stage):
 
 @gluon.jit
 def _add_to_state(s, by_token, tiles, stage):
-    by_token = as_left_operand(by_token, layout_of(gl.num_warps(), HEAD))
+    by_token = as_left_operand(by_token, of_product(16 * gl.num_warps(), HEAD))
     return warpgroup_mma(by_token, matrix(tiles.index(stage)), s, is_async=True)
 
 
 @gluon.jit
 def _gdn_forward(s, s_low, ring, stage, REPLAY: gl.constexpr):
     """Starts the state's last product. Returns it, and the chunk's outputs or in the replay its errors."""
-    BY_TOKEN: gl.constexpr = layout_of(gl.num_warps(), CHUNK)
+    BY_TOKEN: gl.constexpr = of_product(16 * gl.num_warps(), CHUNK)
     DTYPE: gl.constexpr = ring.k.dtype
     q_scale = feeding.by_token(ring, stage, records.Q_SCALE, BY_TOKEN)
     decay = feeding.decay(ring, stage, False)
@@ -63,7 +63,7 @@ def _gdn_forward(s, s_low, ring, stage, REPLAY: gl.constexpr):
 
 @gluon.jit
 def _kda_forward(s, s_low, ring, stage, REPLAY: gl.constexpr):
-    BY_TOKEN: gl.constexpr = layout_of(gl.num_warps(), CHUNK)
+    BY_TOKEN: gl.constexpr = of_product(16 * gl.num_warps(), CHUNK)
     DTYPE: gl.constexpr = ring.k.dtype
     decay = feeding.decay(ring, stage, True)
     keep_order()
@@ -92,7 +92,7 @@ def walk_forward(s, ring, first, end, REPLAY: gl.constexpr, HEADS: gl.constexpr)
     s *= 1 / SHRINK
     for step in tl.range(first, end, disable_licm=True):
         stage = feeding.wait_for_tiles(ring, step)
-        s_low = as_left_operand(rounded(s, DTYPE), layout_of(gl.num_warps(), CHUNK))
+        s_low = as_left_operand(rounded(s, DTYPE), of_product(16 * gl.num_warps(), CHUNK))
         if HEADS.per_channel:
             s, result = _kda_forward(s, s_low, ring, stage, REPLAY)
         else:
@@ -112,7 +112,7 @@ def walk_forward(s, ring, first, end, REPLAY: gl.constexpr, HEADS: gl.constexpr)
 @gluon.jit
 def _gdn_backward(ds, ds_low, ring, stage):
     """Starts the last product of the state's gradient. Returns it, and the values' gradient."""
-    BY_TOKEN: gl.constexpr = layout_of(gl.num_warps(), CHUNK)
+    BY_TOKEN: gl.constexpr = of_product(16 * gl.num_warps(), CHUNK)
     DTYPE: gl.constexpr = ring.k.dtype
     q_scale = feeding.by_token(ring, stage, records.Q_SCALE, BY_TOKEN)
     k_scale, decay = feeding.by_token(ring, stage, records.K_SCALE, BY_TOKEN), feeding.decay(ring, stage, False)
@@ -131,7 +131,7 @@ def _gdn_backward(ds, ds_low, ring, stage):
 
 @gluon.jit
 def _kda_backward(ds, ds_low, ring, stage):
-    BY_TOKEN: gl.constexpr = layout_of(gl.num_warps(), CHUNK)
+    BY_TOKEN: gl.constexpr = of_product(16 * gl.num_warps(), CHUNK)
     do, decay = _transposed(ring.v, stage).load(BY_TOKEN), feeding.decay(ring, stage, True)
     keep_order()
     dv = product(ds_low, _transposed(ring.writers, stage), BY_TOKEN, True)
@@ -147,7 +147,7 @@ def walk_backward(ds, ring, chunks, HEADS: gl.constexpr):
     DTYPE: gl.constexpr = ring.k.dtype
     for step in tl.range(chunks, disable_licm=True):
         stage = feeding.wait_for_tiles(ring, step)
-        ds_low = as_left_operand(rounded(ds, DTYPE), layout_of(gl.num_warps(), CHUNK))
+        ds_low = as_left_operand(rounded(ds, DTYPE), of_product(16 * gl.num_warps(), CHUNK))
         if HEADS.per_channel:
             ds, dv = _kda_backward(ds, ds_low, ring, stage)
         else:
