@@ -36,6 +36,7 @@ PEER_PACKAGES = (
     "tokenspeed-flashkda",
     "tokenspeed-flashmla",
     "transformers",
+    "vllm",
 )
 
 

@@ -30,6 +30,7 @@ def test_a_shape_from_the_command_line_is_timed_checked_and_written(tmp_path):
         "gdn-training",
         "decode-pool",
         "pool-prefill",
+        "beside-vllm",
         "--only",
         "ours",
         *sizes,
