@@ -200,6 +200,8 @@ def _serve():
     from triton.runtime.cache import triton_key
 
     import_source_tree()
+    for module in "torch.fx.experimental.symbolic_shapes", "triton.experimental.gluon":  # Most requests need these.
+        importlib.import_module(module)
     triton_key()
     gc.freeze()
     replies = os.fdopen(os.dup(1), "w")
