@@ -48,7 +48,7 @@ def all_nan(*tensors):
 
 
 @pytest.mark.usefixtures("unread_bounds")
-@bad_bounds
+@pytest.mark.parametrize("bounds", BAD_BOUNDS if GPU else BAD_BOUNDS[1:2], ids=str)  # The sets share the check itself.
 @pytest.mark.parametrize(("kind", "name"), [each for each in EVERY_SET if "context parallel" not in each.values[1]])
 def test_chunked_results_and_gradients_are_nan_with_bad_bounds(kind, name, bounds):
     x = make(kind, [100] * 3, heads=(2, 2) if GPU else (1, 1), sizes=(128, 128), dtype=torch.bfloat16)

@@ -104,6 +104,7 @@ def sanitized(tool, kernels, *arguments):
     command += [argument for name in kernels for argument in ("--kernel-name", f"kne={name}")]
     # Without the allocator's cache, each tensor has bounds of its own.
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    env["FLA_LAUNCH_SHORTCUTS"] = "0"  # The tool sometimes hangs while kernels compile in threads.
     done = subprocess.run([*command, sys.executable, *arguments], env=env, capture_output=True, text=True)
     print(done.stdout[-6000:], done.stderr[-2000:])
     assert done.returncode == 0

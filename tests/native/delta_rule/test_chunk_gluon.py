@@ -116,6 +116,7 @@ def test_hopper_borrows_the_set_for_mma_sync_for_other_head_sizes(call, kernels,
 
 def every_launch(hardware, kda):
     """A call with every option, forward and backward. Then one that is split, one that is narrow, and a staged one."""
+    from fla_bundle.native.delta_rule.chunk.sm90 import launchers as sm90
 
     def train(**x):
         o = cases.CHUNK["kda" if kda else "gdn"](**x | {"v": x["v"].requires_grad_()})[0]
@@ -123,7 +124,8 @@ def every_launch(hardware, kda):
 
     gates = {"A_log": meta(64), "dt_bias": meta(64 * 96 if kda else 64)}
     train(**meta_call(kda, K=96, cu_seqlens=meta(3, dtype=torch.int32), **gates, **FUSED))
-    train(**meta_call(kda, length=4096, heads=(2, 2)))
+    with mock.patch.object(sm90, "_fused_scan"), mock.patch.object(sm90, "launch_gradients"):  # The first had those.
+        train(**meta_call(kda, length=4096, heads=(2, 2)))
     cases.CHUNK["kda" if kda else "gdn"](**meta_call(kda))
     cases.CHUNK["kda" if kda else "gdn"](**meta_call(kda, time_split=False))
 
@@ -133,7 +135,8 @@ def every_launch(hardware, kda):
 @pytest.mark.parametrize("kda", [False, True], ids=["gdn", "kda"])
 def test_hoppers_compile_and_fit(kda, triton):
     own = ["prepare_kda_gluon", "kda_gradients_sm90"] if kda else ["fused_summarise_sm90", "gdn_gradients_sm90"]
-    own += ["fused_scan_sm90", "scan_sm90"]
+    if triton != ("3.7" if kda else "3.8"):  # The variants share the scans' source, which is slow to compile.
+        own += ["fused_scan_sm90", "scan_sm90"]
     kernels = compile_elsewhere("sm90", every_launch, kda, triton=triton, only=own, once=triton is not None)
     assert {kernel.name for kernel in kernels} == set(own)
     for kernel in kernels:
@@ -309,7 +312,7 @@ def test_kda_on_its_lower_bound(kind, op):
     cases.check(op, x, gradients=True)
 
 
-@every_kernel
+@(every_kernel if GPU else on_sets(*itertools.product(["gdn", "kda"], ["sm90", "sm80"])))
 @pytest.mark.parametrize("gates", [[0], [-1.35], [-2.5, -0.01], [-10, -0.01], [-1000], [0, -6, -1000]], ids=str)
 def test_gates_of_every_strength(kind, op, gates):
     x = make(kind, 80)

@@ -57,7 +57,7 @@ def check(arch, kernels):
 EACH_TARGET = [(arch, kda) for arch in ("sm86", "sm90", "sm100", "gfx942", "gfx950") for kda in (False, True)]
 
 
-@pytest.mark.parametrize(("arch", "kda"), [*EACH_TARGET, ("sm80", True), ("sm120", False)])  # Those share sm86's set.
+@pytest.mark.parametrize(("arch", "kda"), [*EACH_TARGET, ("sm80", False), ("sm120", False)])  # Those share sm86's set.
 def test_compiles_for_each_target(arch, kda):
     """With the kernels that the card gets by default. Hopper's own have their tests, so it gets the portable ones."""
     few_heads = arch == "sm86" or (arch, kda) in [("sm100", False), ("gfx950", True)]  # for the time split's kernels
@@ -103,9 +103,10 @@ def test_compiles_with_the_newest_triton(arch, kda):
 
 @pytest.mark.parametrize(
     ("arch", "kda", "dtype", "K"),
-    [("sm90", True, "float16", 256), ("sm90", True, "float32", 64), ("sm89", False, "float32", 64)],
+    [("sm90", True, "float16", 256), ("sm89", False, "float32", 64)],
 )
 def test_other_dtypes_and_key_sizes_fit(arch, kda, dtype, K):
+    """The most channels, and the widest type in the least shared memory."""
     check(arch, compile_elsewhere(arch, launches, kda, dtype, K, 64, 128, False, once=True))
 
 

@@ -22,7 +22,7 @@ def test_models_pass_on_the_old_stack():
         "no:cacheprovider",
         "-k",
         "not triton and not old_stack and not patch_fla "
-        "and not sharded_block and not fine_tuning and not the_block_compiles and not whole_model_compiles",
+        "and not sharded and not fine_tuning and not the_block_compiles and not whole_model_compiles",
         str(HERE),
     ]
     program = (

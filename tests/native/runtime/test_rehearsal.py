@@ -46,6 +46,15 @@ def test_each_kernel_is_compiled_once_beside_the_others_and_none_is_started(monk
     assert start.call_count == 1
 
 
+def test_without_the_shortcuts_nothing_is_rehearsed(monkeypatch):
+    monkeypatch.setenv("FLA_LAUNCH_SHORTCUTS", "0")
+    rehearsal.rehearse_once("key", function := mock.Mock())
+    assert not function.called
+    monkeypatch.delenv("FLA_LAUNCH_SHORTCUTS")
+    rehearsal.rehearse_once("key", function)
+    assert function.call_count == 1
+
+
 def test_a_compilers_error_reaches_the_caller_and_later_launches_run(monkeypatch):
     monkeypatch.setattr(launch, "compile_only", mock.Mock(side_effect=RuntimeError("out of registers")))
     monkeypatch.setattr(launch, "start", start := mock.Mock())

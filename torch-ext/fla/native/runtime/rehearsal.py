@@ -1,10 +1,12 @@
 """Compiling a call's kernels side by side.
 
 A call would otherwise wait for each kernel's compilation before it came to the next. So its host code first runs in a
-*rehearsal*, where a launch only hands its kernel to a thread. Triton spends most of its time outside Python. Only
-the caller's thread loads the kernels, as loading them side by side may hang under `compute-sanitizer`.
+*rehearsal*, where a launch only hands its kernel to a thread. Triton spends most of its time outside Python.
+
+Under `compute-sanitizer` a process with these threads sometimes hangs, so FLA_LAUNCH_SHORTCUTS=0 turns them off.
 """
 
+import os
 import warnings
 from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor, as_completed
@@ -23,7 +25,7 @@ def rehearse_once(key: Hashable, function: Callable[..., Any], *args: Any) -> No
 
     A kernel that this misses, because the key or a launch resembles an earlier one, is compiled when it is launched.
     """
-    if key in _rehearsed:
+    if key in _rehearsed or os.environ.get("FLA_LAUNCH_SHORTCUTS") == "0":
         return
     _rehearsed.add(key)
     seen: set[Hashable] = set()
