@@ -23,12 +23,14 @@ from support.delta_rule import CHUNK, DEVICE, GPU, TOKENS
 HOPPER = hardware.Hardware("cuda", "sm90", 132, 227 * 1024, (3, 6))
 PORTABLE_SETS = ["portable", "split", "context parallel"]
 HOPPER_SETS = ["gluon", "gluon staged", "gluon split", "gluon context parallel"]
+WITHOUT_LEADS = "gluon split without leads"  # Only GDN's split can have leads, so KDA needs no such set.
 MMA_SYNC_SETS = ["mma.sync", "mma.sync split", *["mma.sync context parallel"] * GPU]
-GLUON_SETS = HOPPER_SETS + MMA_SYNC_SETS
+GLUON_SETS = [*HOPPER_SETS, WITHOUT_LEADS, *MMA_SYNC_SETS]
 SETS = [(kind, name) for kind in ("gdn", "kda") for name in PORTABLE_SETS + MMA_SYNC_SETS]
 # The model is slow, so it leaves out two sets whose kernels are those of the variant's time split.
 _AS_IN_THE_SPLIT = [] if GPU else [("gdn", "gluon context parallel"), ("kda", "gluon staged")]
 SETS += [(kind, name) for kind in ("gdn", "kda") for name in HOPPER_SETS if (kind, name) not in _AS_IN_THE_SPLIT]
+SETS += [("gdn", WITHOUT_LEADS)] * GPU
 RANKS = 4
 # With these, a call of four chunks and few heads is split along time, as finely as on a large GPU.
 FINELY_SPLIT = {"shortest_segment": 1, "sm_count": 132}
@@ -115,13 +117,13 @@ def across_ranks(op):
 def choices_of(name):
     """For `plan.override`."""
     if "split" in name:
-        return FINELY_SPLIT | {"leads": True}
+        return FINELY_SPLIT | {"leads": name != WITHOUT_LEADS}
     return {"gluon": FUSED_PLAN, "gluon staged": STAGED_PLAN}.get(name, {})
 
 
 def kernels_of(kind, name):
     """The names of a set's scan and summary."""
-    if name not in HOPPER_SETS:
+    if not name.startswith("gluon"):
         return ("scan_sm80", "summarise_sm80") if name in MMA_SYNC_SETS else ("scan", "summarise")
     is_staged = name == "gluon staged" or (kind, name) == ("kda", "gluon split")
     return ("scan_sm90", "summarise") if is_staged else ("fused_scan_sm90", "fused_summarise_sm90")
@@ -130,7 +132,7 @@ def kernels_of(kind, name):
 @contextlib.contextmanager
 def kernel_set(kind, name):
     """Yields the op. A set that splits needs four chunks and few heads."""
-    arch = "sm80" if name in MMA_SYNC_SETS else "sm90" if name in HOPPER_SETS else None
+    arch = "sm80" if name in MMA_SYNC_SETS else "sm90" if name in GLUON_SETS else None
     is_split, is_shared = "split" in name, "context parallel" in name
 
     def op(**x):
@@ -146,3 +148,5 @@ def kernel_set(kind, name):
     assert any(map(is_gluon, ran)) == bool(arch) and scan in ran, ran
     assert ("chain_slots" in ran) == is_shared, ran
     assert ("chain" in ran, summary in ran) == (is_split, is_split or is_shared), ran
+    if is_split and scan == "fused_scan_sm90":
+        assert (names.index(scan) < names.index(summary)) == choices["leads"], names

@@ -38,10 +38,10 @@ def tiling(
 ) -> dict[str, int]:
     """How the states of all sequences and heads are cut into programs.
 
-    The choices were timed on an H100 with K = V = 128. Other sizes keep a tile's area.
+    The choices were timed on an H100 and an H200, with K = V = 128. Other sizes keep a tile's area.
     """
     if one_token and states >= MANY_STATES:  # bound by memory, which K-first states use best in long rows
-        columns, warps = (16, 2) if v_first else (64, 4)
+        columns, warps = (16, 1) if v_first else (64, 4)
     elif one_token and states >= SOME_STATES:
         columns, warps = 32, 2
     elif one_token:  # small programs fill the card
