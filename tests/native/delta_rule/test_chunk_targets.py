@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from fla_bundle.native.delta_rule.chunk import plan
 from support.cards import route_of
 from support.delta_rule import CHUNK, UPDATE
 from support.targets import (
@@ -131,6 +132,17 @@ def test_a_new_length_compiles_nothing():
     later = compile_elsewhere("sm90", launches, *shape, [3, 1, 16, 64, 65, 4096, 100_001], False)
     assert [kernel.name for kernel in later] == [kernel.name for kernel in first]
     assert "summarise" in {kernel.name for kernel in first}
+
+
+def with_and_without_leads(hardware):
+    for leads in False, True:
+        with plan.override(leads=leads):
+            launches(hardware, False, "bfloat16", 128, 128, 4, False, backend="gluon")
+
+
+def test_one_chain_for_each_direction_serves_a_split_with_leads_and_without():
+    """The batch size decides which of the two a call gets."""
+    assert len(compile_elsewhere("sm90", with_and_without_leads, only="chain")) == 2
 
 
 def test_mixed_swizzles_are_noticed():

@@ -41,7 +41,7 @@ def _mapped(s, m, offset):
     return offset - dot(high, m_high) - dot(high, m_low) - dot(low, m_high)
 
 
-@triton.jit(do_not_specialize=["n_tokens", "span", "has_start"])
+@triton.jit(do_not_specialize=["n_tokens", "span", "has_start", "follows_leads"])
 def chain(
     Offsets,
     Maps,
@@ -53,11 +53,11 @@ def chain(
     n_tokens,
     span,
     has_start,
+    follows_leads,
     HEADS: tl.constexpr,
     STAGES: tl.constexpr,
     V_FIRST: tl.constexpr,
     REVERSE: tl.constexpr,
-    FOLLOWS_LEADS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
     """Grid: one program for each split sequence, value head and CHAIN_ROWS rows of the state.
@@ -65,7 +65,7 @@ def chain(
     A packed batch has programs for each slot that may hold a summary, and those of a sequence's first segment do its
     work. Offsets is [summaries, HV, padded V, padded K], and Maps has a map for each of those. Start has a state for
     each sequence, or is a `pool`. It writes either Starts, the state at which each segment starts; or Totals, each
-    whole sequence's summary. If it FOLLOWS_LEADS, the second segment's start is there already.
+    whole sequence's summary. If it `follows_leads`, the second segment's start is there already.
     """
     wait_for_previous_kernel(OVERLAP)
     HEIGHT: tl.constexpr = HEADS.padded_value_size if REVERSE else HEADS.padded_value_size + HEADS.padded_key_size
@@ -88,7 +88,7 @@ def chain(
         s = tl.load(p_state, m_state & (has_start != 0), 0.0).to(tl.float32)
         tl.store(state_tile(Starts, index, row, CHAIN_ROWS, V_FIRST, HEADS)[0], s, m_state)
         count -= 1
-        if FOLLOWS_LEADS:
+        if follows_leads != 0:
             index, count = index + STEP, count - 1
             s = tl.load(state_tile(Starts, index, row, CHAIN_ROWS, V_FIRST, HEADS)[0], m_state, 0.0)
     else:
