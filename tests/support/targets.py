@@ -111,7 +111,9 @@ def _summary(kernel):
             usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
             if "wgmma" in assembly:
                 assert len(swizzles(assembly)) <= 1, f"{kernel.name} mixes swizzles, so some shapes will be miscompiled"
-                sass = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", cubin.name], text=True)
+                command = [triton.knobs.nvidia.nvdisasm.path, "--print-code", "--no-dataflow", cubin.name]
+                sass = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+                assert "HGMMA" in sass
                 assert not unset_registers(sass), f"{kernel.name} is miscompiled"
     registers, spilled = (int(re.search(pattern, usage)[1]) for pattern in patterns)
     columns = getattr(kernel.metadata, "tmem_size", None) or 0
