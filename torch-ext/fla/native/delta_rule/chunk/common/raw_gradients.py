@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from ....device.activations import log_gate_slopes, write_strength_slope
+from .places import CHUNK
 from .steps import GATE_FLOOR, activate_gate
 from .tokens import store_scalars
 
@@ -36,3 +37,21 @@ def frexp(x):
     power = bits & 0x7F800000
     fraction = (bits ^ power) | 0x3F800000
     return fraction.to(tl.float32, bitcast=True), power.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def is_found_from_values(beta, decay, at):
+    """Whether, in bfloat16, beta's gradient is taken as z dv / beta. The diagonal of dV Z^T has those products.
+
+    From the key's gradient it has fewer roundings, but with a long memory and a repeated token its terms all but
+    cancel. That needs a dV that was found from the stored dS, and a fused scan rounds dS anew for each tile. A memory
+    is long if the chunk's mildest `decay` takes over eight tokens to halve the state. float16 is fine enough for the
+    keys' way everywhere, and has not the range for a small beta's dv.
+    """
+    return tl.abs(beta) > tl.where(decay > tl.exp2(tl.minimum(at.left, CHUNK) * -0.125), 1 / 256, float("inf"))
+
+
+@triton.jit
+def gdn_beta_gradient(by_writing, fraction, z_times_dv, beta, total, at):
+    from_values = is_found_from_values(beta, tl.exp2(total), at)
+    return tl.where(from_values, z_times_dv, by_writing) / tl.where(from_values, beta, fraction)

@@ -15,7 +15,7 @@ from ....device.mma_sync import accumulator
 from ....device.operands import MATRIX, VECTOR, in_every_warp, prefetch, rounded, to_float32
 from ..common import records
 from ..common.places import CHUNK, Head
-from ..common.raw_gradients import frexp, store_beta_gradient
+from ..common.raw_gradients import frexp, gdn_beta_gradient, store_beta_gradient
 from ..common.states import Scanned
 from ..common.steps import RawGate, gate_parameters
 from ..common.tokens import first_row, load_scalars
@@ -171,10 +171,11 @@ def gdn_gradients_sm80(
     scale,
     HEADS: gl.constexpr,
     ACT: gl.constexpr,
+    TWO_WAYS: gl.constexpr,
 ):
     """Grid: at most one program of eight warps for each SM, which take turns at the `items`.
 
-    The arguments are those of the portable `gradients`.
+    The arguments are those of the portable `gradients`. With TWO_WAYS, beta's gradient asks `is_found_from_values`.
     """
     GROUP: gl.constexpr = HEADS.HV // HEADS.H
     BK: gl.constexpr = HEADS.padded_key_size
@@ -216,6 +217,8 @@ def gdn_gradients_sm80(
             rate, bias = gate_parameters(ALog, DtBias, head.hv, 0, HEADS)
             raw_gate = RawGate(load_scalars(G, at, head.hv, o_token), rate, bias, o_token < at.left)
 
+            own = gl.where(gl.arange(0, CHUNK, _ROWS)[:, None] == gl.arange(0, CHUNK, _COLUMNS)[None, :], da, 0.0)
+            z_times_dv = gl.sum(own, 1)
             _store_pairs(pairs, dp, da, vectors, scale)
             gate, k_norm = vector(vectors, records.GATE, _ROWS), vector(vectors, records.K_NORM, _ROWS)
             fraction, power = frexp(vector(vectors, records.BETA, _ROWS))
@@ -229,7 +232,12 @@ def gdn_gradients_sm80(
             k = _read(keys.k)
             by_reading, by_writing = row_sums(_read(keys.q) * dq + k * dk, k * dk_write)
             store_gate_gradient(DG, Sums, head, raw_gate, by_reading - by_writing * power, to_all, HEADS, ACT)
-            store_beta_gradient(DBeta, at, head.hv, gl.arange(0, CHUNK, _ROWS), raw_beta, by_writing / fraction, ACT)
+            if TWO_WAYS:
+                beta = vector(vectors, records.BETA, _ROWS)
+                dbeta = gdn_beta_gradient(by_writing, fraction, z_times_dv, beta, total, at)
+            else:
+                dbeta = by_writing / fraction
+            store_beta_gradient(DBeta, at, head.hv, gl.arange(0, CHUNK, _ROWS), raw_beta, dbeta, ACT)
         _store_through_norms((DQ, DK), keys, (dq_sum, dk_sum), vectors, at, item % HEADS.H, HEADS, ACT)
         item, at = following, after
     async_copy.wait_group(0)

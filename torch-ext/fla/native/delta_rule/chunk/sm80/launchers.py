@@ -44,7 +44,9 @@ def _scan(job: Job, scan: Scan) -> None:
 
 def _gdn_gradients(job: Job, scanned: Scanned, found: Gradients) -> None:
     read = *map(_aligned, scanned[:2]), *scanned[2:], _aligned(job.x.q), _aligned(job.x.k), strided(job.x.g)
-    launch_gradients(gdn_gradients_sm80, job, read, (strided(found.d_q), strided(found.d_k)), found)
+    written = strided(found.d_q), strided(found.d_k)
+    two_ways = job.plan.fuses and job.plan.dtype == torch.bfloat16
+    launch_gradients(gdn_gradients_sm80, job, read, written, found, TWO_WAYS=two_ways)
 
 
 def kernel_set(plan: Plan) -> KernelSet:

@@ -10,7 +10,7 @@ from ....device.hopper import fence_and_sync
 from ....device.operands import MATRIX, VECTOR, in_every_warp, mask_columns, rounded, to_float32
 from ..common import records
 from ..common.places import CHUNK, Head
-from ..common.raw_gradients import frexp, store_beta_gradient
+from ..common.raw_gradients import frexp, gdn_beta_gradient, store_beta_gradient
 from ..common.states import Scanned
 from ..common.steps import RawGate, gate_parameters
 from ..common.tokens import load_scalars
@@ -22,6 +22,7 @@ from .persistent import (
     WIDE,
     WRITERS,
     Barriers,
+    half_diagonals,
     half_sums,
     read,
     start_loads,
@@ -125,6 +126,7 @@ def gdn_gradients_sm90(
     pairs = _square(K), _square(K), _square(K), _square(K)
     vectors = gl.allocate_shared_memory(gl.float32, [256], VECTOR)  # a record's four from BETA on
     exchange = gl.allocate_shared_memory(gl.float32, [8 * CHUNK], VECTOR)
+    z_times_dv = gl.allocate_shared_memory(gl.float32, [2 * CHUNK], VECTOR)  # Each warp group's part.
     barriers = Barriers(new_barrier(), new_barrier(), new_barrier())
     fence_and_sync()
     wait_for_previous_kernel(True)
@@ -159,6 +161,8 @@ def gdn_gradients_sm90(
             start_states(scanned, states, barriers.states, next_at, next_record)
             phase ^= 1
 
+            if K.dtype == gl.bfloat16:
+                z_times_dv.store(half_diagonals(da).permute((1, 0)).reshape([2 * CHUNK]))
             _store_pairs(pairs, dp, da, vectors, scale)
             gate, k_norm = vector(vectors, records.GATE, TOKENS), vector(vectors, records.K_NORM, TOKENS)
             fraction, power = frexp(vector(vectors, records.BETA, TOKENS))
@@ -179,11 +183,16 @@ def gdn_gradients_sm90(
 
             along_q += _total(exchange, _BY_QUERY, TOKENS)
             along_k += _total(exchange, _BY_READING, TOKENS) + _total(exchange, _BY_WRITING, TOKENS) * power
-            fraction, power = frexp(vector(vectors, records.BETA, _EACH))
+            beta = vector(vectors, records.BETA, _EACH)
+            fraction, power = frexp(beta)
             by_writing, to_all = _total(exchange, _BY_WRITING, _EACH), gl.sum(_total(exchange, _TO_ALL, _EACH), 0)
             from_here = _total(exchange, _BY_QUERY, _EACH) + _total(exchange, _BY_READING, _EACH) - by_writing * power
             store_gate_gradient(DG, Sums, Head(at, hv, record), raw_gate, from_here, to_all, HEADS, ACT)
-            store_beta_gradient(DBeta, at, hv, o_token, raw_beta, by_writing / fraction, ACT)
+            if K.dtype == gl.bfloat16:
+                dbeta = gdn_beta_gradient(by_writing, fraction, _total(z_times_dv, 0, _EACH), beta, total, at)
+            else:
+                dbeta = by_writing / fraction
+            store_beta_gradient(DBeta, at, hv, o_token, raw_beta, dbeta, ACT)
         tma.store_wait(0)
         tl.debug_barrier()
         norms = vector(vectors, records.Q_NORM, TOKENS), vector(vectors, records.K_NORM, TOKENS)

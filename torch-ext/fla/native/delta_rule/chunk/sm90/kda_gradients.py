@@ -12,6 +12,7 @@ from ....device.dependent_launch import wait_for_previous_kernel
 from ....device.hopper import fence_and_sync, product
 from ....device.operands import (
     VECTOR,
+    in_every_warp,
     mask_columns,
     rounded,
     to_16_bits,
@@ -22,7 +23,7 @@ from ....device.operands import (
 )
 from ..common import levels, records
 from ..common.places import CHUNK
-from ..common.raw_gradients import store_beta_gradient, through_gate
+from ..common.raw_gradients import is_found_from_values, store_beta_gradient, through_gate
 from ..common.states import Scanned
 from ..common.steps import RawGate, activate_gate, gate_parameters, halves
 from ..common.tokens import first_row, load_scalars
@@ -36,6 +37,7 @@ from .persistent import (
     WIDE,
     WRITERS,
     Barriers,
+    half_diagonals,
     half_sums,
     read,
     start_loads,
@@ -48,6 +50,7 @@ from .persistent import (
 
 _LEFT = gl.constexpr(gl.DotOperandLayout(0, WIDE.value, 2))
 _ROWS = gl.constexpr(gl.SliceLayout(1, _LEFT.value))
+_EACH = gl.constexpr(in_every_warp(8))
 _SPREAD = gl.constexpr(gl.BlockedLayout([1], [32], [8], [0]))
 
 
@@ -149,6 +152,7 @@ def kda_gradients_sm90(
     keys = allocate(Q), allocate(K), allocate(G)
     vectors = gl.allocate_shared_memory(gl.float32, [256], VECTOR)
     decays = gl.allocate_shared_memory(gl.float32, [HEAD], VECTOR)
+    z_times_dv = gl.allocate_shared_memory(gl.float32, [2 * CHUNK], VECTOR)  # Each warp group's part.
     barriers = Barriers(new_barrier(), new_barrier(), new_barrier())
     fence_and_sync()
     wait_for_previous_kernel(True)
@@ -171,6 +175,8 @@ def kda_gradients_sm90(
         dp, da, dq, dk, dk_write = warpgroup_mma_wait(0, products)
         vectors.store(loaded)
         decays.store(decay)
+        if K.dtype == gl.bfloat16:
+            z_times_dv.store(half_diagonals(da).permute((1, 0)).reshape([2 * CHUNK]))
         fence_and_sync()
         start_states(scanned, states, barriers.states, after, following)
         by_decay = to_16_bits(by_decay * decays.load(CHANNELS)[None, :])
@@ -201,6 +207,11 @@ def kda_gradients_sm90(
         start_values(scanned, values, barriers.errors, after, following % HEADS.HV, following)
 
         dbeta = gl.convert_layout(gl.sum(dbeta, 1), TOKENS)
+        if K.dtype == gl.bfloat16:
+            own = z_times_dv.slice(0, CHUNK).load(TOKENS) + z_times_dv.slice(CHUNK, CHUNK).load(TOKENS)
+            is_channel = gl.arange(0, HEAD, _EACH) < HEADS.key_size
+            from_values = is_found_from_values(beta, gl.max(gl.where(is_channel, decays.load(_EACH), 0.0), 0), at)
+            dbeta = gl.where(from_values, own, dbeta) / gl.where(from_values, beta, 1.0)
         store_beta_gradient(DBeta, at, hv, o_token, raw_beta, dbeta, ACT)
         along = row_sums(read(q) * dq, read(k) * dk) if ACT.l2norm else ()
         through_norms(keys, (dq, dk), along, _norms(vectors), keys, ACT)

@@ -87,6 +87,13 @@ def half_sums(x):
 
 
 @gluon.jit
+def half_diagonals(pairs):
+    """Like `half_sums`, of the diagonal's entries alone."""
+    own = gl.where(gl.arange(0, CHUNK, WRITERS)[:, None] == gl.arange(0, CHUNK, READERS)[None, :], pairs, 0.0)
+    return gl.sum(own.reshape([CHUNK, 2, CHUNK // 2]), 2)
+
+
+@gluon.jit
 def through_norms(keys, gradients, along, norms, targets, ACT: gl.constexpr):
     """Leaves the gradients of raw q and k in `targets`, given those that hold their norms constant, and each token's
     products of those with q and k."""
