@@ -7,7 +7,7 @@ import pytest
 import torch
 from support.delta_rule import CHUNK, GPU, assert_close, both_kinds, exact, make, results
 from support.kernel_sets import EVERY_SET, GLUON_SETS, SETS, kernel_set, launches, on_set
-from support.real_data import correlated, cycled, filled, scaled, with_typical_cosine, zero_padded
+from support.real_data import correlated, cycled, filled, scaled, with_runs, with_typical_cosine, zero_padded
 
 every_set = pytest.mark.parametrize(("kind", "name"), EVERY_SET)
 _ON_THE_CPU = [(kind, name) for kind, name in SETS if name in ("portable", "split", "gluon")]
@@ -17,6 +17,8 @@ _SUMMARISING = {
     *(name for _, name in SETS if GPU and ("split" in name or "parallel" in name)),
 }
 float16_sets = every_set if GPU else pytest.mark.parametrize(("kind", "name"), [on_set(s[1], *s) for s in _ON_THE_CPU])
+_UNSPLIT = [on_set(name, kind, name) for kind, name in SETS if name in ("portable", "mma.sync", "gluon")]
+unsplit_sets = every_set if GPU else pytest.mark.parametrize(("kind", "name"), _UNSPLIT)
 
 
 def worst_first(names, cases):
@@ -80,6 +82,20 @@ def test_the_gates_gradient_with_correlated_keys(kind, name, cosine, bound):
     assert_close({"d_g": actual["d_g"]}, {"d_g": results(exact, x, gradients=True, sources=["o"])["d_g"]}, bound)
 
 
+@pytest.mark.gluon_model
+@pytest.mark.parametrize(("kind", "values", "bound"), [("gdn", 128, 1.2e-2), ("gdn", 64, 1.2e-2), ("kda", 128, 4e-2)])
+def test_betas_gradient_after_a_fused_scan_on_runs_of_one_token(kind, values, bound):
+    """Each has its own kernel for the gradients. From the keys' gradient alone, the CPU's inputs miss these bounds."""
+    x = make(kind, [0, 687], heads=(2, 2), sizes=(128, values), dtype=torch.bfloat16, seed=2)
+    x["initial_state"] = None
+    x = with_runs(with_typical_cosine(x) if GPU else x, 70)  # A GPU draws other numbers.
+    x["g"] /= 27
+    with kernel_set(kind, "gluon") as op:
+        actual = results(op, x, gradients=True, sources=["o"])
+    expected = results(exact, x, gradients=True, sources=["o"])
+    assert_close({"d_beta": actual["d_beta"]}, {"d_beta": expected["d_beta"]}, bound)
+
+
 @every_set
 @worst_first("factor", [1e-7, 1e-6, 1e-5])
 def test_a_tiny_beta(kind, name, factor):
@@ -93,6 +109,17 @@ def test_a_tiny_beta_in_float16_keeps_its_digits_in_a_summary(name, factor):
     with kernel_set("gdn", name) as op:
         actual = results(op, x, gradients=True, sources=["o"])
     assert_close({"d_g": actual["d_g"]}, {"d_g": results(exact, x, gradients=True, sources=["o"])["d_g"]}, 8e-3)
+
+
+@unsplit_sets
+@worst_first("beta", [4e-6, 2e-7])
+def test_a_tiny_beta_in_float16_on_runs_of_one_token(kind, name, beta):
+    """The outputs are subnormal, so the error is counted in float16's smallest steps."""
+    x = with_runs(with_typical_cosine(inputs(kind, name, 256, torch.float16)), 150)
+    x = filled(x, beta=beta) | {"g": x["g"] / 27}
+    with kernel_set(kind, name) as op:
+        actual = results(op, x)["o"]
+    assert (actual - results(exact, x)["o"]).square().mean().sqrt() <= 4 * 2**-24
 
 
 @float16_sets

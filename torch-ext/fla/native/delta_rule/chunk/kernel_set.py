@@ -24,7 +24,7 @@ class Job(NamedTuple):
     plan: Plan
     tables: Tables
     work: Workspace
-    scale: float
+    scale: float  # With the plan's `output_gain`.
     v_first: bool
     pool: Pool | None = None  # With this, the initial state is a pool of any type, and is also a scan's end.
 
@@ -122,6 +122,7 @@ def launch_scan(kernel: Any, job: Job, scan: Scan, tiling: Tiling, tensors: Sequ
         STAGES=tiling.stages,
         V_FIRST=job.v_first,
         REVERSE=scan.reverse,
+        GAIN=plan.output_gain,
         num_warps=tiling.warps,
         **options,
     )

@@ -89,7 +89,7 @@ def dense_where_needed(x: Inputs) -> Inputs:
 
 def new_job(call: DeltaCall, x: Inputs, plan: Plan, tables: Tables, work: Workspace) -> Job:
     assert call.options.scale is not None
-    return Job(x, plan, tables, work, call.options.scale, call.options.state_v_first)
+    return Job(x, plan, tables, work, call.options.scale * plan.output_gain, call.options.state_v_first)
 
 
 def prepared(kernels: KernelSet, call: DeltaCall, x: Inputs, plan: Plan, pool: Pool | None = None) -> Job:

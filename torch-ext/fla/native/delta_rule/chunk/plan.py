@@ -55,6 +55,7 @@ class Plan(NamedTuple):
     leads: bool  # A split sequence's first segment is scanned while the others are summarised: see `split.py`.
     fills_gpu: bool  # There are enough segments to give each SM a wide tile.
     unit_keys: bool  # q and k have length 1, or the kernels give it to them.
+    small_queries: bool  # Beside that, `scale` is at most 1.
     is_packed: bool
     backward: bool  # The preparation also leaves what only the gradients need.
 
@@ -69,6 +70,12 @@ class Plan(NamedTuple):
         if not (self.fuses and self.is_packed and self.fills_gpu) or self.may_split or self.backward:
             return 0
         return min(self.hardware.sm_count // (self.heads.HV * self.heads.padded_value_size // 64), _MOST_STRAGGLERS)
+
+    @property
+    def output_gain(self) -> int:
+        """The forward multiplies `scale` by this, and divides its outputs by it. With a tiny beta, float16 would round
+        all of a repeated token's entries of W alike, and a chunk adds up 64 of those errors."""
+        return CHUNK if self.dtype == torch.float16 and self.small_queries and not self.backward else 1
 
     @property
     def terms(self) -> int:
@@ -163,5 +170,6 @@ def make_plan(call: DeltaCall, backward: bool = False, in_place: bool = False, c
         scans = 2 if fuses and backward else 1  # Those run at once.
         fills_gpu = may_split or scans * narrow_tiles > card.sm_count
     counts = sequences, slots, span, segments, summaries
-    facts = may_split, fuses, leads, fills_gpu, options.l2norm, x.cu_seqlens is not None, backward
+    small_queries = options.l2norm and abs(options.scale or 1) <= 1
+    facts = may_split, fuses, leads, fills_gpu, options.l2norm, small_queries, x.cu_seqlens is not None, backward
     return Plan(heads, activations, card, x.q.dtype, *counts, *facts)

@@ -37,6 +37,7 @@ def scan(
     STAGES: tl.constexpr,
     V_FIRST: tl.constexpr,
     REVERSE: tl.constexpr,
+    GAIN: tl.constexpr,
     JOINS: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):
@@ -46,6 +47,7 @@ def scan(
     End have a state for each sequence, and SegmentStarts for each segment of a split one. Whether they are used is
     decided at run time, so that neither an initial state nor the time split costs a compilation. With `pool`, Start
     and End are that pool. A reverse scan that JOINS the replay runs beside it, and waits for it only at its own end.
+    GAIN is the plan's `output_gain`.
     """
     wait_for_previous_kernel(OVERLAP and not JOINS)
     BLOCKS: tl.constexpr = HEADS.padded_value_size // BV
@@ -70,7 +72,9 @@ def scan(
         for leg in tl.range(legs.first, 2, disable_licm=True):
             first, end = leg_chunks(legs, leg, segment.chunks)
             part = part_of(segment, first, end)
-            s = walk_forward(s, part, Q, K, V, Mixers, Inverses, Scales, Tiles, O, None, None, HEADS, STAGES, V_FIRST)
+            s = walk_forward(
+                s, part, Q, K, V, Mixers, Inverses, Scales, Tiles, O, None, None, HEADS, STAGES, V_FIRST, GAIN
+            )
             target, writes = leg_row(End, legs, leg)
             if writes:
                 p_end, m_end = state_tile(target, hv, row, BV, V_FIRST, HEADS)
@@ -85,7 +89,7 @@ def scan(
             ends = place == 0
         else:
             s = walk_forward(
-                s, segment, Q, K, V, Mixers, Inverses, Scales, Tiles, O, States, Errors, HEADS, STAGES, V_FIRST
+                s, segment, Q, K, V, Mixers, Inverses, Scales, Tiles, O, States, Errors, HEADS, STAGES, V_FIRST, GAIN
             )
             ends = at.left <= span * CHUNK
         if ends & (has_end != 0):

@@ -62,6 +62,7 @@ def walk_forward(
     HEADS: tl.constexpr,
     STAGES: tl.constexpr,
     V_FIRST: tl.constexpr,
+    GAIN: tl.constexpr,
 ):
     """States gets the state that enters each chunk, in the caller's layout.
 
@@ -92,7 +93,7 @@ def walk_forward(
             if not HEADS.per_channel:
                 o *= _columns(Scales, record, records.Q_SCALE, HEADS)
             o = dot(x, records.load_triangle(Mixers, record), o)
-            store_tile(O, at, hv, row, HEADS.value_size, (o * SHRINK).to(DTYPE).T)
+            store_tile(O, at, hv, row, HEADS.value_size, (o * (SHRINK / GAIN)).to(DTYPE).T)
         if Errors is not None or not HEADS.per_channel:
             z = _times_inverse(x, Inverses, record, None, False, HEADS)
             if Errors is not None:

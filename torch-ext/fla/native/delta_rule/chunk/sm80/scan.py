@@ -60,6 +60,7 @@ def scan_sm80(
     STAGES: gl.constexpr,
     V_FIRST: gl.constexpr,
     REVERSE: gl.constexpr,
+    GAIN: gl.constexpr,
 ):
     """Grid: one program for each segment, value head and BV rows of the state, with a warp for each 16 of those."""
     BLOCKS: gl.constexpr = HEADS.padded_value_size // BV
@@ -85,7 +86,7 @@ def scan_sm80(
             first, end = leg_chunks(legs, leg, segment.chunks)
             part = part_of(segment, first, end)
             s = walk_forward(
-                s, part, Sources(Q, K, V, Mixers, Inverses, Scales, Tiles, False, True), O, None, None, HEADS
+                s, part, Sources(Q, K, V, Mixers, Inverses, Scales, Tiles, False, True), O, None, None, HEADS, GAIN
             )
             target, writes = leg_row(End, legs, leg)
             if writes:
@@ -104,6 +105,7 @@ def scan_sm80(
                 States,
                 Errors,
                 HEADS,
+                GAIN,
             )
         if (place == 0 if REVERSE else at.left <= span * CHUNK) & (has_end != 0):
             _store_state(End, own, row, s, V_FIRST, HEADS)

@@ -40,7 +40,7 @@ def _times_triangles(x, triangles, stage, acc, TRANSPOSED: gl.constexpr):
 
 
 @gluon.jit
-def walk_forward(s, segment, sources, O, States, Errors, HEADS: gl.constexpr):
+def walk_forward(s, segment, sources, O, States, Errors, HEADS: gl.constexpr, GAIN: gl.constexpr):
     """It writes O; or in the backward's replay, States and Errors."""
     BV: gl.constexpr = s.shape[0]
     DTYPE: gl.constexpr = sources.mixers.dtype.element_ty
@@ -71,7 +71,7 @@ def walk_forward(s, segment, sources, O, States, Errors, HEADS: gl.constexpr):
             if not HEADS.per_channel:
                 o *= by_token(ring, stage, records.Q_SCALE, o)
             o = _times_triangles(x, (ring.mixer,), stage, o, False)
-            store_values(O, at, segment, rounded(o * SHRINK, DTYPE), HEADS)
+            store_values(O, at, segment, rounded(o * (SHRINK / GAIN), DTYPE), HEADS)
         if not HEADS.per_channel:
             x = rounded(z * by_token(ring, stage, records.TAIL_SCALE, z), DTYPE)
         v = request_values(sources, segment, step + 1, BV, HEADS)

@@ -116,6 +116,7 @@ def _launch_fused_scan(job: Job, scan: Scan, rows: int, segments: Tensor | None,
         BV=rows,
         V_FIRST=job.v_first,
         REVERSE=scan.reverse,
+        GAIN=plan.output_gain,
         **_settings(plan, rows),
     )
 

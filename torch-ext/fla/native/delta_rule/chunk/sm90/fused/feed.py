@@ -11,7 +11,7 @@ from ...common import records
 from ...common.places import CHUNK, chunk_at
 from ..copies import HEAD, load_chunk, store_chunk
 from .layouts import HALF
-from .shared import half_of, hand_back_raw, meet, stage_of
+from .shared import finish, half_of, hand_back_raw, meet, stage_of
 
 
 @gluon.jit
@@ -73,7 +73,10 @@ def feed(tensors, Scales, raw, prepared, values, segment, REVERSE: gl.constexpr,
             tma.store_wait(0)
             tl.debug_barrier()
             _start_values(V, values, segment, step - 2 + values.v.shape[0], REVERSE, HEADS)
-        meet(values)
+        if step < segment.chunks:
+            meet(values)
+        else:
+            finish(values)
         if (O is not None or Errors is not None) and step > 0:
             _store_results(O, Errors, values, segment, step - 1, REVERSE, HEADS)
         if Scales is not None and HEADS.per_channel:

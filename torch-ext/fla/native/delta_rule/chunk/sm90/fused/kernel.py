@@ -48,13 +48,14 @@ def fused_scan_sm90(
     BV: gl.constexpr,
     V_FIRST: gl.constexpr,
     REVERSE: gl.constexpr,
+    GAIN: gl.constexpr,
     REGISTERS: gl.constexpr,
 ):
     """Grid: one program for each segment, value head and BV rows of the state. A warp scans 16 rows, and four prepare.
 
-    Q, K, V, O and KDA's G are descriptors by token, and Beta and GDN's G are strided. The states and the `pool` are as
-    in the portable `scan`, and `takes` and `joins` as in `Scan`. The backward's replay has no Q or O, and writes States
-    and Errors. In reverse, V is dO and O is dV, and it writes States and Scales. `shared.py` lists the barriers.
+    Q, K, V, O and KDA's G are descriptors by token, and Beta and GDN's G are strided. The states, the `pool` and GAIN
+    are as in the portable `scan`, and `takes` and `joins` as in `Scan`. The backward's replay has no Q or O, and writes
+    States and Errors. In reverse, V is dO and O is dV, and it writes States and Scales. `shared.py` lists the barriers.
     """
     wait_unless_joining(joins)
     BLOCKS: gl.constexpr = (HEADS.padded_value_size + BV - 1) // BV
@@ -86,7 +87,7 @@ def fused_scan_sm90(
     states = resumed, start, onward, end
     gl.warp_specialize(
         [
-            (scan_segment, (States, states, legs, prepared, values, segment, REVERSE, V_FIRST, HEADS)),
+            (scan_segment, (States, states, legs, prepared, values, segment, REVERSE, V_FIRST, HEADS, GAIN)),
             (prepare, (gates, Scales, raw, prepared, values, segment, scale, REVERSE, HEADS, ACT)),
             (feed, (copied, Scales, raw, prepared, values, segment, REVERSE, HEADS)),
         ],

@@ -115,4 +115,3 @@ def prepare(
         if Scales is not None:
             if segment.row == 0:
                 _store_record(Scales, record, g, beta, k_norm, q_norm, HEADS)
-    meet(values)

@@ -14,7 +14,7 @@ from ...common.states import State, state_entries
 from ...common.steps import headroom
 from ..copies import HEAD, matrix
 from .layouts import HALF, TILE, entries, from_memory, to_memory
-from .shared import meet, stage_of, wait_for_stage
+from .shared import finish, meet, stage_of, wait_for_stage
 from .tile import (
     as_small,
     keys_of,
@@ -58,7 +58,7 @@ def _store_block(States, record, row, s_low, HEADS: gl.constexpr):
 
 
 @gluon.jit
-def _forward(read, given, REPLAY: gl.constexpr):
+def _forward(read, given, REPLAY: gl.constexpr, GAIN: gl.constexpr):
     """From what the keys and queries `read` of the state: what the tile writes, and its outputs or its errors."""
     DTYPE: gl.constexpr = given.v.dtype
     SHRINK: gl.constexpr = headroom(DTYPE, REPLAY)
@@ -68,7 +68,7 @@ def _forward(read, given, REPLAY: gl.constexpr):
         x, o = left_and_right(x)
     x = rounded(v + as_small(x) * given.minus_k_scale, DTYPE)
     z = times(x, given.high, times(x, given.low))
-    result = z if REPLAY else times(x, given.mixer, as_small(o) * given.q_scale) * SHRINK
+    result = z if REPLAY else times(x, given.mixer, as_small(o) * given.q_scale) * (SHRINK / GAIN)
     return z * given.tail_scale, rounded(result, DTYPE)
 
 
@@ -94,6 +94,7 @@ def walk(
     REVERSE: gl.constexpr,
     HAS_RESULTS: gl.constexpr,
     HEADS: gl.constexpr,
+    GAIN: gl.constexpr,
 ):
     """Through the steps first:end. A load from shared memory waits for every `wgmma` before it, so a tile's are made
     at the end of the tile before. KDA has no registers for that, and waits for its preparation anyway."""
@@ -130,7 +131,7 @@ def walk(
                 both = side_by_side(rounded(written, DTYPE), by_queries)
                 s = start_writing(s, both, keys_of(prepared.readers, step, 3 - n, 2 * TILE))
             else:
-                written, result = _forward(read, given, REPLAY)
+                written, result = _forward(read, given, REPLAY, GAIN)
                 s = start_writing(s, rounded(written, DTYPE), keys_of(prepared.writers, step, n, TILE))
             results = (result,) + results if REVERSE else results + (result,)
             if n < 3:
@@ -162,6 +163,7 @@ def scan_segment(
     REVERSE: gl.constexpr,
     V_FIRST: gl.constexpr,
     HEADS: gl.constexpr,
+    GAIN: gl.constexpr,
 ):
     """A lead passes its state `onward`, and the other segments of a split sequence start from `resumed`. In a pool
     there are `legs`. Only a backward has States."""
@@ -174,8 +176,8 @@ def scan_segment(
     elif start.is_used:  # Under a mask instead, the offsets would be kept for the end.
         s = _load_state(start, segment.row, ROWS, V_FIRST, HEADS)
     if len(legs) == 0:
-        s = walk(s, 0, segment.chunks, States, prepared, values, segment, REVERSE, True, HEADS)
-        meet(values)
+        s = walk(s, 0, segment.chunks, States, prepared, values, segment, REVERSE, True, HEADS, GAIN)
+        finish(values)
         if onward.is_used:
             end = onward
         if end.is_used:
@@ -183,10 +185,10 @@ def scan_segment(
     else:
         for leg in tl.range(legs.first, 2, disable_licm=True):
             first, last = leg_chunks(legs, leg, segment.chunks)
-            s = walk(s, first, last, States, prepared, values, segment, REVERSE, True, HEADS)
+            s = walk(s, first, last, States, prepared, values, segment, REVERSE, True, HEADS, GAIN)
             target, writes = leg_row(end.states, legs, leg)
             if writes:
                 _store_state(State(target, segment.hv, writes), segment.row, s, V_FIRST, HEADS)
-        meet(values)
+        finish(values)
         if onward.is_used:
             _store_state(onward, segment.row, s, V_FIRST, HEADS)

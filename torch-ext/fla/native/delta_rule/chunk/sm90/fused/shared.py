@@ -6,6 +6,9 @@
 | a stage's mbarrier in `Values` | TMA | the scan | v has come |
 | `hand_back_raw` | | the preparation, the feeder | that stage of `Raw` has been read |
 | `meet` | | all | this step's chunk is prepared, and the results of the step before are there |
+| `finish` | | the scan, the feeder | the last step's results are there |
+
+Were `finish` one more `meet`, warps would arrive there twice in a row, and racecheck can then lose the first arrival.
 """
 
 from typing import Any, NamedTuple
@@ -21,7 +24,7 @@ from ...sm80.copies import NARROW
 from ..copies import allocate, new_barriers
 from .layouts import HALF, TILE
 
-_RAW_IS_READ, _MEETING = gl.constexpr(8), gl.constexpr(9)
+_RAW_IS_READ, _MEETING, _FINISHED = gl.constexpr(8), gl.constexpr(9), gl.constexpr(10)
 _OTHER_THREADS = gl.constexpr(128 + 32)  # Those that prepare, and those that feed.
 
 
@@ -122,6 +125,11 @@ def wait_for_stage(ring, step):
 @gluon.jit
 def meet(values):
     named_barrier("sync", _MEETING, gl.constexpr(2 * values.v.shape[-1] + _OTHER_THREADS))
+
+
+@gluon.jit
+def finish(values):
+    named_barrier("sync", _FINISHED, gl.constexpr(2 * values.v.shape[-1] + 32))
 
 
 @gluon.jit

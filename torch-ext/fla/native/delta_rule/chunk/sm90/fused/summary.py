@@ -13,7 +13,7 @@ from ...common.steps import map_gain
 from ..copies import HEAD, matrix
 from .layouts import HALF, TILE, entries, from_memory, to_memory
 from .scan import walk
-from .shared import meet, stage_of, wait_for_stage
+from .shared import finish, meet, stage_of, wait_for_stage
 from .tile import (
     as_small,
     keys_of,
@@ -79,8 +79,8 @@ def summarise_segment(Offsets, Maps, index, prepared, values, segment, HEADS: gl
     VALUES: gl.constexpr = HEADS.padded_value_size
     if Maps is None:
         zeros = gl.zeros([HEAD, HALF], gl.float32, of_product(HEAD, HALF))
-        d = walk((zeros, zeros), 0, segment.chunks, None, prepared, values, segment, True, False, HEADS)
-        meet(values)
+        d = walk((zeros, zeros), 0, segment.chunks, None, prepared, values, segment, True, False, HEADS, 1)
+        finish(values)
         for half in gl.static_range(2):
             o_value, o_key = entries(segment.row, half, HEAD)
             gl.store(
@@ -93,7 +93,7 @@ def summarise_segment(Offsets, Maps, index, prepared, values, segment, HEADS: gl
             o_row, o_key = entries(0, half, HEAD)
             m += (from_memory(gl.where(o_row == o_key, GAIN, 0.0)),)
         m, c = _walk_map(m, prepared, values, segment.chunks, HEADS)
-        meet(values)
+        finish(values)
         o_row = gl.arange(0, HEAD, gl.SliceLayout(1, of_product(HEAD, HEAD)))[:, None]
         o_value = segment.row + gl.arange(0, HEAD, gl.SliceLayout(0, of_product(HEAD, HEAD)))[None, :]
         gl.store(summary_entries(Offsets, index, o_value, o_row, VALUES, HEADS), c * (1 / GAIN), o_value < VALUES)

@@ -50,6 +50,7 @@ def _scan(
     REPLAY: gl.constexpr,
     V_FIRST: gl.constexpr,
     HEADS: gl.constexpr,
+    GAIN: gl.constexpr,
 ):
     """A segment of a split sequence starts from `resumed`. In a pool there are `legs`."""
     BV: gl.constexpr = ring.v.shape[-1]
@@ -61,12 +62,12 @@ def _scan(
     feeding.wait_until_filled(ring)
     if len(legs) == 0:
         chunks = segment.chunks
-        s = walk_backward(s, ring, chunks, HEADS) if REVERSE else walk_forward(s, ring, 0, chunks, REPLAY, HEADS)
+        s = walk_backward(s, ring, chunks, HEADS) if REVERSE else walk_forward(s, ring, 0, chunks, REPLAY, HEADS, GAIN)
         _store_state(end, segment.row, s, V_FIRST, HEADS)
     else:
         for leg in tl.range(legs.first, 2, disable_licm=True):
             first, last = leg_chunks(legs, leg, segment.chunks)
-            s = walk_forward(s, ring, first, last, False, HEADS)
+            s = walk_forward(s, ring, first, last, False, HEADS, GAIN)
             target, writes = leg_row(end.states, legs, leg)
             _store_state(State(target, segment.hv, writes), segment.row, s, V_FIRST, HEADS)
 
@@ -97,6 +98,7 @@ def scan_sm90(
     STAGES: gl.constexpr,
     V_FIRST: gl.constexpr,
     REVERSE: gl.constexpr,
+    GAIN: gl.constexpr,
     JOINS: gl.constexpr,
 ):
     """Grid: one program for each segment, value head and BV rows of the state, with a warp for each 16 of those.
@@ -127,11 +129,11 @@ def scan_sm90(
         start = State(source, hv, has_row)
     legs = () if pool is None else legs_of(pool, sequence, at, place, span)
     ring = feeding.new_ring(Q, K, V, Tiles, O, States, Errors, STAGES)
-    ends = (place == 0 if REVERSE else at.left <= span * CHUNK) & (has_end != 0)
+    end = State(End, own, (place == 0 if REVERSE else at.left <= span * CHUNK) & (has_end != 0))
     REPLAY: gl.constexpr = Errors is not None
     gl.warp_specialize(
         [
-            (_scan, (ring, segment, resumed, start, State(End, own, ends), legs, REVERSE, REPLAY, V_FIRST, HEADS)),
+            (_scan, (ring, segment, resumed, start, end, legs, REVERSE, REPLAY, V_FIRST, HEADS, GAIN)),
             (feeding.feed, (ring, segment, Q, K, V, work, O, States, Errors, REVERSE, HEADS)),
         ],
         [4],

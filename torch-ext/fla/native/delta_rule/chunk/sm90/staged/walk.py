@@ -86,7 +86,7 @@ def _kda_forward(s, s_low, ring, stage, REPLAY: gl.constexpr):
 
 
 @gluon.jit
-def walk_forward(s, ring, first, end, REPLAY: gl.constexpr, HEADS: gl.constexpr):
+def walk_forward(s, ring, first, end, REPLAY: gl.constexpr, HEADS: gl.constexpr, GAIN: gl.constexpr):
     DTYPE: gl.constexpr = ring.k.dtype
     SHRINK: gl.constexpr = headroom(DTYPE, REPLAY)
     s *= 1 / SHRINK
@@ -97,7 +97,7 @@ def walk_forward(s, ring, first, end, REPLAY: gl.constexpr, HEADS: gl.constexpr)
             s, result = _kda_forward(s, s_low, ring, stage, REPLAY)
         else:
             s, result = _gdn_forward(s, s_low, ring, stage, REPLAY)
-        result = rounded(result * SHRINK, DTYPE)
+        result = rounded(result * (SHRINK / GAIN), DTYPE)
         feeding.claim_results(ring)
         if REPLAY:
             ring.state.store(s_low)
