@@ -48,7 +48,7 @@ def test_our_api_is_read_in_under_ten_seconds():
 )
 def test_renaming_a_familys_op_or_a_member_of_a_result_is_breaking(word, name):
     tree = read_tree(PACKAGE)
-    before = Release(2, extract(tree)) if b"left" in word else read_release(ROOT / "api.json")
+    before = read_release(ROOT / "api.json")
     renamed = Release(2, extract({path: data.replace(word, word + b"_x") for path, data in tree.items()}))
     assert name in {change.name for change in before.changes_in(renamed) if change.breaking}
 
