@@ -14,10 +14,12 @@ import torch
 import torch.distributed as dist
 
 if __name__ == "__main__":
+    from support import cards
     from support.bundle import import_source_tree
 
     torch.set_num_threads(1)
     import_source_tree()
+    cards.run_as(None)
 
 import fla_bundle
 from fla_bundle.native.delta_rule.chunk import plan

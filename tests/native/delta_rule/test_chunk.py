@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fla_bundle.native.delta_rule.chunk import plan
+from support.cards import this_card
 from support.delta_rule import (
     BARE,
     BOUNDED,
@@ -114,7 +115,11 @@ def test_the_torch_route_takes_bfloat16_and_float64(kind):
 def test_head_sizes_with_nan_next_to_every_input(backend, kind, sizes):
     x = make(kind, 67, sizes=sizes, heads=HEADS if GPU else (1, 1))
     x.update({name: among_nans(x[name]) for name in (*TOKENS, "initial_state")})
-    check(on(backend, CHUNK[kind]), x, gradients=True)
+    if GPU and backend == "triton" and sizes[0] > 128 and this_card().arch != "sm90":
+        with pytest.raises(ValueError, match="key size of at most 128"):
+            on(backend, CHUNK[kind])(**x)
+    else:
+        check(on(backend, CHUNK[kind]), x, gradients=True)
 
 
 @our_routes

@@ -10,6 +10,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
+from support import cards
 from support.bundle import ROOT, import_source_tree
 
 RANKS = 2
@@ -100,6 +101,7 @@ def refusals():
 
 def run_rank(rank, store):
     import_source_tree()
+    cards.run_as(None)
     torch.set_num_threads(1)
     timeout = datetime.timedelta(seconds=240)
     dist.init_process_group("gloo", store=dist.FileStore(store, RANKS), rank=rank, world_size=RANKS, timeout=timeout)

@@ -15,9 +15,11 @@ import torch
 import torch.distributed as dist
 
 if __name__ in ("__main__", "__mp_main__"):
+    from support import cards
     from support.bundle import import_source_tree
 
     import_source_tree()
+    cards.run_as(None)
 
 import fla_bundle as fla
 from fla_bundle.native.attention import attend_across_ranks
