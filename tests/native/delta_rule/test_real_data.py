@@ -3,6 +3,8 @@
 The interpreter is slow, so without a GPU the sequences are shorter and each fault is tried at its worst alone.
 """
 
+import functools
+
 import pytest
 import torch
 from support.delta_rule import CHUNK, GPU, assert_close, both_kinds, exact, make, results
@@ -25,10 +27,25 @@ def worst_first(names, cases):
     return pytest.mark.parametrize(names, cases if GPU else cases[:1])
 
 
-def inputs(kind, name, length, dtype=torch.bfloat16):
+def options_of(name):
     size = 128 if GPU or name in GLUON_SETS else 64
-    options = {"initial_state": None, "output_final_state": "context parallel" not in name, "dtype": dtype}
-    return make(kind, length if GPU else 256, heads=(2, 2) if GPU else (1, 1), sizes=(size, size), **options)
+    return {"sizes": (size, size), "output_final_state": "context parallel" not in name}
+
+
+def make_stateless(kind, length, **options):
+    return make(kind, length if GPU else 256, heads=(2, 2) if GPU else (1, 1), initial_state=None, **options)
+
+
+def inputs(kind, name, length, dtype=torch.bfloat16):
+    return make_stateless(kind, length, dtype=dtype, **options_of(name))
+
+
+@functools.lru_cache(maxsize=4)
+def one_token_repeated(kind, beta, gate, length, **options):
+    """The call and its exact results. The sets share them, as the recurrence takes seconds."""
+    x = filled(with_typical_cosine(cycled(make_stateless(kind, length, dtype=torch.bfloat16, **options), 1)), g=gate)
+    x["beta"] = torch.full_like(x["g"] if kind == "gdn" else x["g"][..., 0], beta)
+    return x, results(exact, x)
 
 
 def compare(kind, name, x, bound, gradients=False, **keywords):
@@ -52,8 +69,10 @@ def compare(kind, name, x, bound, gradients=False, **keywords):
     ],
 )
 def test_one_token_repeated(kind, name, beta, gate, length, bound):
-    x = filled(with_typical_cosine(cycled(inputs(kind, name, length), 1)), g=gate)
-    compare(kind, name, x | {"beta": torch.full_like(x["g"] if kind == "gdn" else x["g"][..., 0], beta)}, bound)
+    x, expected = one_token_repeated(kind, beta, gate, length, **options_of(name))
+    with kernel_set(kind, name) as op:
+        actual = results(op, x)
+    assert_close(actual, expected, bound)
 
 
 @pytest.mark.gpu
