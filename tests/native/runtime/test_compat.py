@@ -2,6 +2,7 @@
 
 import re
 import types
+import warnings
 from typing import NamedTuple
 from unittest import mock
 
@@ -198,3 +199,23 @@ def compile_with_a_hook(hardware):
 @every_triton
 def test_a_compile_hook_can_write_our_constexprs_as_json(triton):
     compile_elsewhere("sm90", compile_with_a_hook, triton=triton, only=("chain", "combine"))
+
+
+def compile_with_warnings_as_errors(hardware):
+    """Triton 3.9 warns of each launch that leaves fusion to its default."""
+    from triton import knobs
+
+    fused = []
+    knobs.language.default_fp_fusion = False
+    knobs.runtime.jit_post_compile_hook = lambda compile, **_: fused.append(compile["enable_fp_fusion"])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        chunked("chunk_gated_delta_rule")
+        with launch.diverted(launch.compile_only), mock.patch.object(torch.cuda, "device"):
+            fla.rms_norm_gated(meta(2, 64), meta(2, 64), meta(64))
+    assert fused == [True, True]
+
+
+@every_triton
+def test_multiplications_fuse_with_additions_whatever_tritons_default(triton):
+    compile_elsewhere("sm90", compile_with_warnings_as_errors, triton=triton, only="chain")

@@ -19,6 +19,8 @@ from .hardware import Hardware
 from .tracing import Trace, Traced, TracedInt, TracedTensor, fixed, observed, real, trace_of
 
 _INT32_LIMIT = 2**31
+# A multiplication and an addition may become one instruction. Triton 3.9 warns that this will stop being its default.
+_OPTIONS = {"enable_fp_fusion": True}
 _compiling = threading.Lock()
 
 
@@ -85,7 +87,7 @@ def start(kernel: Any, device: torch.device, grid: Any, args: Sequence[Any], con
             return start(kernel, device, grid, args, constants)
     with _compiling:
         compat.settle_cache_key(kernel)
-        return kernel[grid](*map(_for_triton, args), **constants)
+        return kernel[grid](*map(_for_triton, args), **constants, **_OPTIONS)
 
 
 def compile_only(kernel: Any, device: torch.device, args: Sequence[Any], constants: dict[str, Any]) -> Any:
@@ -93,7 +95,7 @@ def compile_only(kernel: Any, device: torch.device, args: Sequence[Any], constan
     with _compiling:
         compat.settle_cache_key(kernel)
     with torch.cuda.device(device):
-        return kernel.warmup(*map(_for_triton, args), grid=(1,), **constants)
+        return kernel.warmup(*map(_for_triton, args), grid=(1,), **constants, **_OPTIONS)
 
 
 def load(compiled: Any, device: torch.device) -> None:
