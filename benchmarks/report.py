@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Turn the JSON of run.py into the tables of docs/performance.md and the README's chart."""
+"""Turn the JSON of run.py into the tables and the chart of docs/performance.md, and the README's figures."""
 
 import argparse
 import sys
@@ -10,6 +10,7 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "scripts"))
 from bundler.files import user_path
 from harness.chart import chart
 from harness.files import replace_text
+from harness.headline import headline
 from harness.results import load
 from harness.tables import other_cards, side_by_side, tables
 
@@ -37,16 +38,20 @@ def main() -> None:
     )
     parser.add_argument("--page", type=user_path, default=ROOT / "docs" / "performance.md")
     parser.add_argument("--chart", type=user_path, default=ROOT / "docs" / "performance.svg")
+    parser.add_argument(
+        "--readme", type=user_path, default=ROOT / "README.md", help="rewritten only from the default results"
+    )
     args = parser.parse_args()
     try:
         shapes = load(args.results or sorted(RESULTS.glob("*.json")))
         if not shapes:
             raise ValueError("there are no results; make some with benchmarks/run.py --json FILE")
-        sections = {"benchmarks": tables(shapes)}
+        sections, outputs = {"benchmarks": tables(shapes)}, {}
         if not args.results:
             sections["tritons"] = side_by_side([load([path]) for path in sorted(RESULTS.glob("tritons/*.json"))])
             sections["cards"] = other_cards([load([path]) for path in sorted(RESULTS.glob("cards/*.json"))])
-        outputs = {args.page: with_sections(args.page, sections), args.chart: chart(shapes)}
+            outputs[args.readme] = with_sections(args.readme, {"headline": headline(shapes)})
+        outputs |= {args.page: with_sections(args.page, sections), args.chart: chart(shapes)}
         for path, text in outputs.items():
             replace_text(path, text)
             print(f"wrote {path}")

@@ -49,7 +49,7 @@ def positive(text: str) -> int:
 def parse(ops: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--op", nargs="+", choices=ops, default=ops, metavar="OP", help=f"any of {', '.join(ops)}")
-    parser.add_argument("--headline", action="store_true", help="only the shapes of the README's chart")
+    parser.add_argument("--headline", action="store_true", help="only the shapes of the chart")
     parser.add_argument("--match", default="", metavar="TEXT", help="only rows whose title has this text")
     parser.add_argument("--only", nargs="+", metavar="NAME", help="only these contenders: ours, upstream or a peer")
     for size in SIZES:

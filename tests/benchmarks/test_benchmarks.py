@@ -11,7 +11,9 @@ import torch
 from harness import upstream_layers
 from harness.cases import Request, Trial
 from harness.delta_rule import Shape, make_inputs
+from harness.headline import FIGURES, headline
 from harness.measure import measure
+from harness.results import load
 from suites import chunk
 from support.bundle import ROOT
 
@@ -116,12 +118,25 @@ def test_a_report_that_fails_changes_nothing(files, broken, message):
     assert page.read_bytes() == before and not chart.exists()
 
 
-def test_the_committed_page_is_what_the_results_give(tmp_path):
-    page = tmp_path / "page.md"
-    page.write_bytes(committed := (ROOT / "docs" / "performance.md").read_bytes())
-    assert command("report.py", "--page", page, "--chart", tmp_path / "chart.svg").returncode == 0
-    assert page.read_bytes() == committed and b"| Triton 3.7.1, ms | Triton 3.8.0, ms |" in committed
-    assert b"| sm86 code on NVIDIA H200" in committed
+def test_the_committed_pages_are_what_the_results_give(tmp_path):
+    page, readme = tmp_path / "page.md", tmp_path / "README.md"
+    committed = {page: (ROOT / "docs" / "performance.md").read_bytes(), readme: (ROOT / "README.md").read_bytes()}
+    for path, text in committed.items():
+        path.write_bytes(text.replace(b":begin -->", b":begin --> stale"))
+    assert command("report.py", "--page", page, "--readme", readme, "--chart", tmp_path / "chart.svg").returncode == 0
+    assert {path: path.read_bytes() for path in committed} == committed
+    assert b"| Triton 3.7.1, ms | Triton 3.8.0, ms |" in committed[page] and b"| sm86 code on NVIDIA" in committed[page]
+
+
+def test_the_readme_takes_the_worse_regime_and_no_wrong_result():
+    shapes = load(sorted((ROOT / "benchmarks" / "results").glob("*.json")))
+    (regimes,) = (rows for rows in shapes if (rows[0].op, rows[0].shape) == FIGURES["one_peer"][:2])
+    peer = regimes[1].results["FlashInfer"]
+    peer["ms"] = regimes[1].ms("ours") / 4
+    assert "is 0.25 times as fast on one" in headline(shapes)
+    peer["right"] = False
+    with pytest.raises(ValueError, match="right results of ours and FlashInfer"):
+        headline(shapes)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without Hopper")
