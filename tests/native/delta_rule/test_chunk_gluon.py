@@ -384,10 +384,15 @@ def test_float16_values_at_the_end_of_their_range(kind, op):
 @pytest.mark.gpu
 @every_kernel
 @pytest.mark.parametrize("lengths", [9000, [5000, 1, 3000, 70]], ids=["fixed", "packed"])
-def test_more_items_than_processors_give_the_portable_kernels_result_and_repeat(kind, op, lengths):
+def test_more_items_than_processors_are_right_and_repeat(kind, op, lengths):
+    """The recurrence would take too much memory, so the reference is the torch route in float32. Another set of kernels
+    is no reference, as its errors are as large as those under test."""
     x = make(kind, lengths, **(FUSED if isinstance(lengths, list) else {}))
+    in_float32 = x | {name: x[name].float() for name in TOKENS}
+    expected = cases.results(cases.on("torch", cases.CHUNK[kind]), in_float32, gradients=True)
     first = cases.results(op, x, gradients=True)
-    cases.assert_close(first, cases.results(cases.on("triton", cases.CHUNK[kind]), x, gradients=True), 8e-3)
+    cases.assert_close(first, expected, 8e-3)
+    cases.assert_close(cases.results(cases.on("triton", cases.CHUNK[kind]), x, gradients=True), expected, 8e-3)
     for _ in range(5):
         cases.assert_same_bits(first, cases.results(op, x, gradients=True))
 
