@@ -8,6 +8,7 @@ import re
 import shutil
 import subprocess
 import sys
+from typing import NamedTuple
 
 import pytest
 import torch
@@ -19,41 +20,61 @@ if __name__ == "__main__":
     import_source_tree()
     cards.run_as(None)
 
-from support.bundle import ROOT
+from support.bundle import PACKAGE, ROOT
 from support.every_kernel import SCENARIOS, scenario_for_this_card
 from support.kernel_sets import is_gluon, launches
 
 
 def findings(report):
-    """How many there are, but for two kinds in code that Triton writes itself.
+    """How many there are, but for three kinds in Triton's own code.
 
     In a kernel with `warp_specialize`, one run of stores tells the other partitions which to run, and their arguments.
-    They read those after a barrier of all threads, the first of them at the kernel's very start. Racecheck reports the
-    reads all the same. And outside Gluon, Triton moves values within a warp through shared memory. ptxas drops the
-    warp's barrier as needless, of which racecheck warns.
+    They read those after a barrier of all threads: the first of them at the kernel's very start, or with Triton 3.9 all
+    of them in the line of its `def`. Racecheck reports the reads all the same. Outside Gluon, Triton moves values
+    within a warp through shared memory. ptxas drops the warp's barrier as needless, of which racecheck warns. And
+    Triton 3.9 tries an attribute that older drivers refuse, and then does without it.
     """
     count = int(re.search(r"SUMMARY: (\d+) (errors?|hazards?)", report)[1])
+    count -= len(re.findall(r"hit CUDA_ERROR_INVALID_VALUE .* call to cuFuncSetAttribute", report))
     races = [accesses(text) for text in re.findall(r"Error: Race reported between (.*(?:\n=+ +and .*)*)", report)]
     specialised = "fused_scan_sm90", "fused_summarise_sm90", "scan_sm90", "attend_sm90_wide"
     handovers = [
         write
         for reads, writes in races
-        if any(name in specialised and offset < 0x800 for name, offset in reads)
+        if any(read.kernel in specialised and read.offset < 0x800 for read in reads)
         for write in writes
     ]
 
-    def is_handover(name, offset):
-        return any(name == own and abs(offset - known) <= 0x80 for own, known in handovers)
+    def is_handover(write):
+        return any(write.kernel == known.kernel and abs(write.offset - known.offset) <= 0x80 for known in handovers)
 
-    count -= sum(bool(reads) and all(is_handover(*write) for write in writes) for reads, writes in races)
+    def is_in_def(read):
+        sources = (path.read_text("utf-8").splitlines() for path in (PACKAGE / "native").rglob(read.file))
+        start = f"def {read.kernel}("
+        return read.kernel in specialised and any(
+            line.startswith(start) for lines in sources for line in lines[read.line - 1 : read.line]
+        )
+
+    count -= sum(
+        bool(reads) and (all(map(is_handover, writes)) or all(map(is_in_def, reads))) for reads, writes in races
+    )
     warned = re.findall(r"Warning: Race reported between \w+ access at (\w+)", report)
     return count - sum(not is_gluon(name) for name in warned)
 
 
+class Access(NamedTuple):
+    kernel: str
+    offset: int  # In the kernel's code.
+    file: str
+    line: int
+
+
 def accesses(race):
-    """Its reads and its writes, each as a kernel's name and an offset in its code."""
-    found = re.findall(r"(Read|Write) access at (\w+)\+(0x[0-9a-f]+)", race)
-    return [[(name, int(offset, 16)) for kind, name, offset in found if kind == own] for own in ("Read", "Write")]
+    """Its reads and its writes."""
+    found = {"Read": [], "Write": []}
+    for kind, kernel, offset, file, line in re.findall(r"(\w+) access at (\w+)\+(\w+)(?: in (\S+):(\d+))?", race):
+        found[kind].append(Access(kernel, int(offset, 16), file or "unknown", int(line or 0)))
+    return found["Read"], found["Write"]
 
 
 @pytest.mark.parametrize(
@@ -78,6 +99,19 @@ def test_only_tritons_own_code_is_passed_over(kernel, races, count):
     assert findings("ERROR SUMMARY: 1 error") == 1
 
 
+def test_only_the_handover_and_the_probe_of_triton_3_9_are_passed_over():
+    source = (PACKAGE / "native/delta_rule/chunk/sm90/fused/kernel.py").read_text("utf-8")
+    line = source[: source.index("def fused_scan_sm90(")].count("\n") + 1
+    race = (
+        "Error: Race reported between Read access at fused_scan_sm90+0x5ef0 in {}\n"
+        "=========     and Write access at fused_scan_sm90+0xa00 in kernel.py:68 [1 hazards]\nSUMMARY: 1 hazard"
+    )
+    places = f"kernel.py:{line}", f"kernel.py:{line + 1}", f"tile.py:{line}"
+    assert [findings(race.format(place)) for place in places] == [0, 1, 1]
+    refusal = 'Program hit CUDA_ERROR_INVALID_VALUE (error 1) due to "x" on CUDA API call to {}.\nSUMMARY: 1 error'
+    assert [findings(refusal.format(call)) for call in ("cuFuncSetAttribute", "cuLaunchKernelEx")] == [0, 1]
+
+
 @pytest.mark.gpu
 @pytest.mark.sanitizer
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
@@ -100,7 +134,7 @@ def sanitized(tool, kernels, *arguments):
     """The output of Python with these arguments, in which the tool has found nothing."""
     if not shutil.which("compute-sanitizer"):
         pytest.skip("needs compute-sanitizer")
-    command = ["compute-sanitizer", "--tool", tool, "--print-limit", "0" if tool == "racecheck" else "8"]
+    command = ["compute-sanitizer", "--tool", tool, "--print-limit", "0"]
     command += [argument for name in kernels for argument in ("--kernel-name", f"kne={name}")]
     # Without the allocator's cache, each tensor has bounds of its own.
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}

@@ -10,6 +10,7 @@ from pathlib import Path
 import fla_bundle
 import pytest
 from fla_bundle.native.integrations.upstream import redirect
+from fla_bundle.native.runtime import compat
 from support.targets import STACKS
 
 
@@ -17,6 +18,8 @@ from support.targets import STACKS
 def test_an_installed_release_runs_on_our_ops(version):
     if not (STACKS / f"fla-{version}").is_dir():
         pytest.skip("that release is not installed; `make test` does that")
+    if version.startswith("0.5.") and compat.triton_version() >= (3, 9):
+        pytest.skip("that release cannot be imported with this Triton, which refuses one of its autotuners' keys")
     cases = Path(__file__).with_name("with_upstream.py")
     paths = [str(STACKS / f"fla-{version}"), *filter(None, [os.environ.get("PYTHONPATH")])]
     env = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
