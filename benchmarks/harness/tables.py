@@ -46,7 +46,9 @@ def _speed(row: Row) -> str:
     speed = row.speed("ours")
     if speed is None:
         return ""
-    return f"{speed:.0%}" if row.baseline == "floor" else f"{speed:.2f}×" + (" **slower**" if speed < 1 else "")
+    if row.baseline == "floor":
+        return f"{speed:.0%}"
+    return f"{speed:.2f}×" + " **slower**" * (round(speed, 2) < 1)
 
 
 def _figure(row: Row, name: str, key: str, form: str) -> str:
